@@ -1,0 +1,40 @@
+"""How figures and outside text are written, wherever a user reads them."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def plain(text: str) -> str:
+    """Outside text with nothing left in it that a terminal would act on."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in text)
+
+
+def size(count_bytes: float) -> str:
+    if abs(count_bytes) < 1000 * MIB:
+        return f"{count_bytes / MIB:.0f} MiB"
+    return f"{count_bytes / GIB:.{0 if count_bytes >= 100 * GIB else 1}f} GiB"
+
+
+def throughput(bytes_per_s: float) -> str:
+    if bytes_per_s < 1e9:
+        return f"{bytes_per_s / 1e6:.0f} MB/s"
+    return f"{bytes_per_s / 1e9:.{0 if bytes_per_s >= 1e11 else 1}f} GB/s"
+
+
+def speed(tokens_per_s: float) -> str:
+    """Three significant digits or so, without the unit."""
+    return f"{tokens_per_s:.{0 if tokens_per_s >= 100 else 1 if tokens_per_s >= 1 else 2}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,70 @@
+"""What a server says of itself over HTTP."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+ApiState = Literal["connecting", "loading", "ready", "sleeping", "empty", "locked", "unreachable"]
+"""`empty` is a manager with no model loaded; `locked` wants a key that we do not have."""
+
+
+class Slot(Struct, frozen=True):
+    id: int
+    busy: bool = False
+    task: int | None = None
+    decoded_tokens: int | None = None
+    """In prefill, some builds leave the previous request's count here."""
+    has_next_token: bool | None = None
+    prefilled_tokens: int | None = None
+    cached_tokens: int | None = None
+    context_used_tokens: int | None = None
+    context_tokens: int | None = None
+
+
+class Totals(Struct, frozen=True):
+    """Counters and gauges of /metrics."""
+
+    prefilled_tokens: float | None = None
+    prefill_s: float | None = None
+    decoded_tokens: float | None = None
+    decode_s: float | None = None
+    running: int | None = None
+    waiting: int | None = None
+    kv_used_share: float | None = None
+    preemptions: int | None = None
+
+
+class Poll(Struct, frozen=True):
+    asked_at: float
+    answered_at: float
+    slots: tuple[Slot, ...] | None = None
+    totals: Totals | None = None
+
+
+class Claim(Struct, frozen=True):
+    """The placement that Ollama reports, which need not be true."""
+
+    size_bytes: int
+    vram_bytes: int
+
+
+class Props(Struct, frozen=True):
+    """Fixed for as long as a model stays loaded."""
+
+    version: str | None = None
+    model_name: str | None = None
+    model_path: str | None = None
+    slots: int | None = None
+    slot_context_tokens: int | None = None
+    claim: Claim | None = None
+
+
+class Api(Struct, frozen=True):
+    state: ApiState = "connecting"
+    props: Props = Props()
+    polls: tuple[Poll, ...] = ()
+    """The answers that arrived since the previous Sample."""
+    pending_at: float | None = None
+    """When the poll that is still unanswered was sent."""
+    pollable: bool = False
+    """Whether polls can be expected while the server works."""

@@ -1,0 +1,58 @@
+"""Everything that was read at one moment."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from spilltop.probes.readings.api import Api
+from spilltop.probes.readings.gpu import GpuSurvey
+from spilltop.probes.readings.log import Log
+from spilltop.probes.readings.model import Image, Model
+from spilltop.probes.readings.profile import Profile
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.readings.system import Cgroup, Host, Process
+
+Kind = Literal["llama.cpp", "ollama", "llama-cpp-python", "vllm", "process"]
+Supervisor = Literal["systemd", "container"]
+
+
+class Launch(Struct, frozen=True):
+    """How a server was started, with no key and no prompt in it."""
+
+    kind: Kind
+    pid: int | None = None
+    """None for a server on another machine."""
+    started_at: float = 0.0
+    """In seconds since boot. With the pid it identifies the process."""
+    program: str = ""
+    flags: dict[str, str] = {}
+    """By llama-server's long name (`--ctx-size`), whatever the spelling. A switch holds ""."""
+    environment: dict[str, str] | None = None
+    """Only the variables that bear on speed, such as CUDA_VISIBLE_DEVICES."""
+    manager_pid: int | None = None
+    """The Ollama, router or llama-swap process that started it."""
+    supervisor: Supervisor | None = None
+    unit: str | None = None
+    """The systemd service that it runs in."""
+
+
+class Server(Struct, frozen=True):
+    launch: Launch
+    address: str | None = None
+    api: Api | None = None
+    process: Process | None = None
+    cgroup: Cgroup | None = None
+    image: Image | None = None
+    model: Model | None = None
+    log: Log | None = None
+    profile: Profile | None = None
+
+
+class Sample(Struct, frozen=True):
+    taken_at: float
+    wall_time: float
+    host: Host | None = None
+    """None when this machine is not the subject: a remote server, or a dmon log."""
+    survey: GpuSurvey = GpuSurvey()
+    servers: tuple[Server, ...] = ()
+    sources: tuple[SourceStatus, ...] = ()

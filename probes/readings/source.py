@@ -1,0 +1,17 @@
+"""How each source is doing."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+SourceState = Literal["ok", "waiting", "missing", "denied", "stale", "failed"]
+
+
+class SourceStatus(Struct, frozen=True):
+    name: str
+    state: SourceState
+    detail: str = ""
+    remedy: str = ""
+    """The command or step that would supply what is missing."""
+    pid: int | None = None
+    """The server that the source belongs to, if it is not the machine's."""

@@ -1,0 +1,106 @@
+"""Kernel counters of the host, a cgroup and a process."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Resource = Literal["memory", "io", "cpu"]
+
+
+class Stall(Struct, frozen=True):
+    """The `total=` figures of one pressure file."""
+
+    some_us: int
+    full_us: int | None = None
+
+
+class Paging(Struct, frozen=True):
+    swapped_in_bytes: int | None = None
+    swapped_out_bytes: int | None = None
+    refaulted_bytes: int | None = None
+    """Evicted file pages that had to be read again."""
+    oom_kills: int | None = None
+
+
+class Processor(Struct, frozen=True):
+    name: str = ""
+    logical_cpus: int = 1
+    features: tuple[str, ...] = ()
+    """The vector instruction sets that llama.cpp can use, under the kernel's names."""
+
+
+class Neighbour(Struct, frozen=True):
+    """Another process that is busy on the CPU."""
+
+    pid: int
+    name: str
+    cpus_used: float
+    affinity: tuple[int, ...] | None = None
+
+
+class Host(Struct, frozen=True):
+    processor: Processor = Processor()
+    ram_total_bytes: int | None = None
+    ram_available_bytes: int | None = None
+    swap_used_bytes: int | None = None
+    cpu_busy_s: float | None = None
+    pressure: dict[Resource, Stall] = {}
+    paging: Paging = Paging()
+    neighbours: tuple[Neighbour, ...] | None = None
+    """Surveyed only while a server waits for a CPU."""
+
+
+class MemoryLimit(Struct, frozen=True):
+    """The tightest limit among a cgroup and its ancestors."""
+
+    file: str
+    limit_bytes: int
+    used_bytes: int | None = None
+    cache_bytes: int | None = None
+
+
+class CpuQuota(Struct, frozen=True):
+    file: str
+    cpus: float
+    periods: int | None = None
+    throttled_periods: int | None = None
+
+
+class Cgroup(Struct, frozen=True):
+    path: str
+    pressure: dict[Resource, Stall] = {}
+    paging: Paging = Paging()
+    memory: MemoryLimit | None = None
+    quota: CpuQuota | None = None
+
+
+class Thread(Struct, frozen=True):
+    tid: int
+    name: str
+    running_s: float
+    waiting_s: float | None = None
+    """Time spent ready to run, with no CPU free."""
+
+
+class Cores(Struct, frozen=True):
+    """The CPUs that a process's affinity lets it use."""
+
+    allowed: tuple[int, ...]
+    physical: int
+    performance: int
+    """Physical cores, less the efficiency cores of a hybrid CPU."""
+
+
+class Process(Struct, frozen=True):
+    cpu_s: float
+    stopped: bool = False
+    minor_faults: int | None = None
+    major_faults: int | None = None
+    disk_read_bytes: int | None = None
+    write_calls: int | None = None
+    anonymous_bytes: int | None = None
+    file_bytes: int | None = None
+    """Resident pages of mapped files."""
+    swapped_bytes: int | None = None
+    threads: tuple[Thread, ...] = ()
+    cores: Cores | None = None

@@ -1,0 +1,3 @@
+from spilltop.cli import main
+
+raise SystemExit(main())

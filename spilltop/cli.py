@@ -1,0 +1,79 @@
+"""Chooses the command, and turns every expected failure into one line."""
+
+import argparse
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from spilltop import __version__
+from spilltop.diagnosis.text import plain
+from spilltop.errors import UsageError
+
+# Only the chosen command's module is imported, which keeps start-up quick.
+COMMANDS = {
+    "watch": "print one line a second",
+    "check": "observe for a while, then print the diagnosis",
+    "demo": "play a bundled recording",
+    "replay": "play a recording or an nvidia-smi dmon log",
+    "fit": "say what fits in memory, before loading",
+    "tune": "measure settings with llama-bench",
+    "export": "serve Prometheus metrics",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see '{self.prog} --help')")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is not signal.SIG_IGN:  # nohup keeps its promise
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        print(f"spilltop: {plain(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`. Without this, the flush at exit fails again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+
+def _run(argv: list[str]) -> int:
+    if argv and not argv[0].startswith("-"):
+        name = argv.pop(0)
+        if name not in COMMANDS:
+            raise UsageError(f"'{name}' is not a command; choose from {', '.join(COMMANDS)}")
+        parser = _Parser(prog=f"spilltop {name}", description=COMMANDS[name], allow_abbrev=False)
+    else:
+        name, parser = "live", _main_parser()
+    command = importlib.import_module(f"spilltop.commands.{name}")
+    command.add_arguments(parser)
+    exit_code: int = command.run(parser.parse_args(argv))
+    sys.stdout.flush()
+    return exit_code
+
+
+def _main_parser() -> _Parser:
+    listing = "\n".join(f"  {name:8} {summary}" for name, summary in COMMANDS.items())
+    parser = _Parser(
+        prog="spilltop",
+        usage="spilltop [COMMAND] [options]",
+        description="Says why a local LLM server is slow, and what to change.\n"
+        f"With no command it shows the live screen.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"spilltop {__version__}")
+    return parser

@@ -1,0 +1,18 @@
+import pytest
+
+from tests.support.llama_server import LlamaServer
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts llama-servers, and ends them with the test."""
+    servers = []
+
+    def start(*flags, wait=True, **options):
+        server = LlamaServer(tmp_path / f"server-{len(servers)}.log", *flags, **options)
+        servers.append(server)
+        return server.wait_until_ready() if wait else server
+
+    yield start
+    for server in servers:
+        server.stop()

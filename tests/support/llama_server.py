@@ -1,0 +1,72 @@
+"""A real llama-server on a free loopback port."""
+
+import os
+import random
+import socket
+import subprocess
+import time
+
+import httpx
+
+from tests.support.programs import DEFAULT_BUILD, llama
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, what, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def random_prompt(tokens):
+    """Token ids that no cache has seen, in the range that every test model has."""
+    return [random.randrange(260, 500) for _ in range(tokens)]
+
+
+class LlamaServer:
+    """Its output goes to `log`. `wrapper` is a command to run it under, such as taskset."""
+
+    def __init__(self, log, *flags, build=DEFAULT_BUILD, env=None, wrapper=(), binary=None):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.log = log
+        self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=180)
+        command = [*wrapper, binary or llama(build=build), "--port", self.port, *flags]
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=os.environ | (env or {}),
+            )
+        self.pid = self.process.pid
+
+    def wait_until_ready(self):
+        wait_for(self._ready, "llama-server to load")
+        return self
+
+    def complete(self, prompt, predict, **options):
+        """The server's own timings. `prompt` is text, token ids, or a number of random tokens."""
+        prompt = random_prompt(prompt) if isinstance(prompt, int) else prompt
+        body = {"prompt": prompt, "n_predict": predict, "ignore_eos": True, **options}
+        return self.client.post("/completion", json=body).raise_for_status().json()["timings"]
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+        self.client.close()
+
+    def _ready(self):
+        assert self.process.poll() is None, self.log.read_text(errors="replace")[-2000:]
+        try:
+            return self.client.get("/health").status_code == 200
+        except httpx.TransportError:
+            return False

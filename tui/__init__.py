@@ -1,0 +1,1 @@
+"""The Textual app. It draws Frames and knows nothing of where they come from."""
