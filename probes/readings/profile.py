@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+NO_SYMBOL = "(no symbol)"
+KERNEL = "[kernel]"
+
 
 class Hit(Struct, frozen=True, array_like=True, gc=False):
     """Samples that fell in one symbol at about one time."""
