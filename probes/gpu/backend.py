@@ -1,0 +1,53 @@
+"""What the code for one kind of GPU driver must offer."""
+
+from pathlib import Path
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from spilltop.probes.files import read_counters, read_text
+from spilltop.probes.readings.gpu import DriverProblem, Gpu
+from spilltop.probes.readings.source import SourceStatus
+
+
+class Interest(Struct, frozen=True):
+    pids: frozenset[int] = frozenset()
+    """The servers, for drivers that must be asked process by process."""
+    working: bool = False
+    """Whether the costly readings are worth taking even on a card that looks idle."""
+
+
+class Report(Struct, frozen=True):
+    gpus: tuple[Gpu, ...] = ()
+    """In order of their indices, which each backend counts from 0."""
+    statuses: tuple[SourceStatus, ...] = ()
+    """Empty when the machine has no such hardware."""
+    problem: DriverProblem | None = None
+
+
+class Backend(Protocol):
+    name: str
+
+    def read(self, interest: Interest) -> Report:
+        """Called once a period on the backend's own thread, so it may block."""
+
+    def close(self) -> None:
+        """Called from another thread. It must not block."""
+
+
+def process_name(root: Path, pid: int) -> str | None:
+    return read_text(f"{root}/proc/{pid}/comm").removesuffix("\n") or None
+
+
+def with_system_memory(gpu: Gpu, root: Path) -> Gpu:
+    """Fills in the memory of a GPU that has none but the system's RAM."""
+    ram = read_counters(root / "proc/meminfo", "MemTotal", "MemAvailable")
+    if len(ram) < 2:
+        return gpu
+    total, free = ram["MemTotal"], ram["MemAvailable"]
+    return replace(gpu, vram_total_bytes=total, vram_used_bytes=total - free, vram_free_bytes=free)
+
+
+def scaled(value: int | None, divisor: float) -> float | None:
+    return None if value is None else value / divisor

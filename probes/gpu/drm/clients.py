@@ -1,0 +1,145 @@
+"""Who uses an AMD or Intel card, from DRM fdinfo and from ROCm's kfd."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from spilltop.probes.files import list_names, read_counters, read_int, read_link, read_text, to_int
+from spilltop.probes.gpu.backend import process_name
+from spilltop.probes.readings.gpu import GpuProcess
+
+# An fdinfo file has about 40 lines.
+LARGEST_FDINFO_CHARACTERS = 1 << 14
+
+_UNITS = {"KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+# Each driver and kernel has its own names. The first that a file holds counts.
+_VRAM_KEYS = [
+    f"drm-{kind}-{region}"
+    for kind in ("resident", "memory", "total")
+    for region in ("vram", "vram0", "local0")
+]
+_SYSTEM_KEYS = [
+    f"drm-{kind}-{region}"
+    for kind in ("resident", "memory", "total")
+    for region in ("gtt", "system0")
+]
+_TIMED_ENGINES = ("gfx", "render", "compute")
+_CYCLED_ENGINES = ("rcs", "ccs")
+
+
+@dataclass
+class Descriptors:
+    """The fdinfo files of the servers' open DRM nodes."""
+
+    files: list[tuple[int, str, str]] = field(default_factory=list)
+    """Pid, node name, path."""
+    denied: bool = False
+
+
+def find_descriptors(root: Path, pids: Iterable[int]) -> Descriptors:
+    found = Descriptors()
+    for pid in pids:
+        process = f"{root}/proc/{pid}"
+        numbers = list_names(f"{process}/fd")
+        found.denied |= numbers is None and Path(process).exists()
+        for number in numbers or ():
+            folder, _, node = (read_link(f"{process}/fd/{number}") or "").rpartition("/")
+            if folder == "/dev/dri":
+                found.files.append((pid, node, f"{process}/fdinfo/{number}"))
+    return found
+
+
+def parse_fdinfo(text: str) -> dict[str, int]:
+    """The numeric `drm-` keys, with sizes in bytes."""
+    values = {}
+    for line in text[:LARGEST_FDINFO_CHARACTERS].splitlines():
+        key, _, rest = line.partition(":")
+        number, _, unit = rest.strip().partition(" ")
+        if key.startswith("drm-") and (value := to_int(number)) is not None and value >= 0:
+            values[key] = value * _UNITS.get(unit, 1)
+    return values
+
+
+class Clients:
+    """The users of one card."""
+
+    def __init__(self, root: Path, device: Path, unified: bool) -> None:
+        self._root = root
+        self._unified = unified
+        self._nodes = set(list_names(device / "drm") or ())
+        self._kfd_id = _kfd_id(root, self._nodes)
+        self._engines: dict[tuple[int, str], tuple[int, int]] = {}
+
+    def read(self, pids: frozenset[int], descriptors: Descriptors) -> tuple[GpuProcess, ...] | None:
+        """The servers among them, and every ROCm process. None if the servers may be missing."""
+        clients: dict[int, dict[int, dict[str, int]]] = {}
+        for pid, node, path in descriptors.files:
+            if node in self._nodes:
+                info = parse_fdinfo(read_text(path))
+                # A duplicated descriptor repeats its client's figures.
+                clients.setdefault(pid, {})[info.get("drm-client-id", -1)] = info
+        rocm = self._rocm_bytes()
+        previous, self._engines = self._engines, {}
+        processes = tuple(
+            self._process(pid, clients.get(pid, {}), rocm.get(pid), previous)
+            for pid in sorted(clients.keys() | rocm.keys())
+        )
+        server_seen = any(process.pid in pids for process in processes)
+        return processes if server_seen or (pids and not descriptors.denied) else None
+
+    def _process(
+        self,
+        pid: int,
+        clients: dict[int, dict[str, int]],
+        rocm_bytes: int | None,
+        previous: dict[tuple[int, str], tuple[int, int]],
+    ) -> GpuProcess:
+        vram, system = (_total(clients.values(), keys) for keys in (_VRAM_KEYS, _SYSTEM_KEYS))
+        if self._unified and system is not None:
+            vram, system = (vram or 0) + system, None
+        name = process_name(self._root, pid)
+        if rocm_bytes:  # its memory may be in fdinfo too, and its work never is
+            return GpuProcess(pid, name, max(vram or 0, rocm_bytes), system)
+        shares = []
+        for client, info in clients.items():
+            for engine, busy, elapsed in _engine_counters(info):
+                was_busy, was_elapsed = previous.get((client, engine), (busy, elapsed))
+                busy = max(busy, was_busy)  # the kernel lets a counter step back for a moment
+                self._engines[client, engine] = busy, elapsed
+                if elapsed > was_elapsed:
+                    capacity = info.get(f"drm-engine-capacity-{engine}") or 1
+                    shares.append(100 * (busy - was_busy) / (elapsed - was_elapsed) / capacity)
+        return GpuProcess(pid, name, vram, system, min(max(shares), 100.0) if shares else None)
+
+    def _rocm_bytes(self) -> dict[int, int]:
+        if self._kfd_id is None:
+            return {}
+        folder = self._root / "sys/class/kfd/kfd/proc"
+        pids = [int(name) for name in list_names(folder) or () if name.isdecimal()]
+        sizes = {pid: read_int(f"{folder}/{pid}/vram_{self._kfd_id}") for pid in pids}
+        return {pid: size for pid, size in sizes.items() if size}
+
+
+def _total(clients: Iterable[dict[str, int]], keys: list[str]) -> int | None:
+    sizes = [next((info[key] for key in keys if key in info), None) for info in clients]
+    return sum(filter(None, sizes)) if any(size is not None for size in sizes) else None
+
+
+def _engine_counters(info: dict[str, int]) -> list[tuple[str, int, int]]:
+    """Each engine's time at work and time in all: in nanoseconds, or for xe in cycles."""
+    now_ns = time.monotonic_ns()
+    timed = [(e, info.get(f"drm-engine-{e}"), now_ns) for e in _TIMED_ENGINES]
+    cycled = [
+        (e, info.get(f"drm-cycles-{e}"), info.get(f"drm-total-cycles-{e}", 0))
+        for e in _CYCLED_ENGINES
+    ]
+    return [(engine, busy, elapsed) for engine, busy, elapsed in timed + cycled if busy is not None]
+
+
+def _kfd_id(root: Path, nodes: set[str]) -> int | None:
+    for node in (root / "sys/class/kfd/kfd/topology/nodes").glob("*"):
+        minor = read_counters(node / "properties", "drm_render_minor").get("drm_render_minor")
+        if f"renderD{minor}" in nodes:
+            return read_int(node / "gpu_id")
+    return None

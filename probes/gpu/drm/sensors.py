@@ -1,0 +1,139 @@
+"""The sysfs files of an amdgpu card, and of an i915 or xe card."""
+
+import re
+import time
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from spilltop.probes.files import read_int, read_text
+from spilltop.probes.gpu.backend import scaled, with_system_memory
+from spilltop.probes.readings.gpu import Card, Gpu
+
+_GIB = 1 << 30
+_INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
+
+
+class Sensors(Protocol):
+    """Only `describe` and `with_meters` can wake the card."""
+
+    unified: bool
+
+    def describe(self, card: Card) -> Card: ...
+
+    def with_memory(self, gpu: Gpu) -> Gpu: ...
+
+    def with_meters(self, gpu: Gpu) -> Gpu: ...
+
+
+class AmdSensors:
+    def __init__(self, root: Path, device: Path) -> None:
+        self._device = device
+        self._hwmon = _hwmon(device)
+        vram, gtt = (self._memory(f"{pool}_total") or 0 for pool in ("vram", "gtt"))
+        has_board = any((device / file).exists() for file in ("mem_info_vram_vendor", "board_info"))
+        small_carve_out = vram <= 4 * _GIB and gtt >= max(8 * _GIB, 4 * vram)
+        # Only an APU reports a northbridge voltage, however large its carve-out.
+        northbridge = read_text(self._hwmon / "in1_label").strip() == "vddnb"
+        self.unified = northbridge or (small_carve_out and not has_board)
+
+    def describe(self, card: Card) -> Card:
+        return replace(
+            card,
+            name=read_text(self._device / "product_name").strip() or card.name,
+            default_power_limit_w=scaled(self._sensor("power1_cap_default") or None, 1e6),
+            max_sm_clock_mhz=self._top_clock_mhz("pp_dpm_sclk"),
+            max_mem_clock_mhz=self._top_clock_mhz("pp_dpm_mclk"),
+        )
+
+    def with_memory(self, gpu: Gpu) -> Gpu:
+        total, used, gtt_used = map(self._memory, ("vram_total", "vram_used", "gtt_used"))
+        if total is None or used is None:
+            return gpu
+        if self.unified:  # GTT is as good as the carve-out, so nothing spills
+            total, used, gtt_used = (
+                total + (self._memory("gtt_total") or 0),
+                used + (gtt_used or 0),
+                None,
+            )
+        return replace(
+            gpu,
+            vram_total_bytes=total,
+            vram_used_bytes=used,
+            vram_free_bytes=max(total - used, 0),
+            spilled_bytes=gtt_used,
+        )
+
+    def with_meters(self, gpu: Gpu) -> Gpu:
+        sm_hz, mem_hz = self._sensor("freq1_input"), self._sensor("freq2_input")
+        return replace(
+            gpu,
+            sm_percent=self._percent("gpu_busy_percent"),
+            mem_percent=self._percent("mem_busy_percent"),
+            power_w=scaled(self._sensor("power1_average") or self._sensor("power1_input"), 1e6),
+            power_limit_w=scaled(self._sensor("power1_cap") or None, 1e6),
+            temperature_c=scaled(self._sensor("temp1_input"), 1000),
+            sm_clock_mhz=sm_hz and sm_hz // 1_000_000,
+            mem_clock_mhz=mem_hz and mem_hz // 1_000_000,
+        )
+
+    def _memory(self, name: str) -> int | None:
+        return read_int(f"{self._device}/mem_info_{name}")
+
+    def _sensor(self, name: str) -> int | None:
+        return read_int(f"{self._hwmon}/{name}")
+
+    def _percent(self, name: str) -> float | None:
+        value = read_int(f"{self._device}/{name}")
+        return float(value) if value is not None and 0 <= value <= 100 else None
+
+    def _top_clock_mhz(self, name: str) -> int | None:
+        levels = re.findall(r"(\d{1,5})mhz", read_text(self._device / name).lower())
+        return max(map(int, levels), default=None)
+
+
+class IntelSensors:
+    """These drivers give no load and no VRAM for the whole card: only fdinfo has them."""
+
+    def __init__(self, root: Path, device: Path) -> None:
+        self.unified = device.name == _INTEL_INTEGRATED_ADDRESS
+        self._root = root
+        self._hwmon = _hwmon(device)
+        self._energy: tuple[float, int] | None = None
+        if i915 := next(device.glob("drm/card*/gt_act_freq_mhz"), None):
+            self._clock, self._top_clock = i915, i915.with_name("gt_RP0_freq_mhz")
+        else:
+            xe = device / "tile0/gt0/freq0"
+            self._clock, self._top_clock = xe / "act_freq", xe / "rp0_freq"
+
+    def describe(self, card: Card) -> Card:
+        return replace(card, max_sm_clock_mhz=read_int(self._top_clock))
+
+    def with_memory(self, gpu: Gpu) -> Gpu:
+        return with_system_memory(gpu, self._root) if self.unified else gpu
+
+    def with_meters(self, gpu: Gpu) -> Gpu:
+        return replace(
+            gpu,
+            power_w=self._power_w(),
+            power_limit_w=scaled(self._sensor("power{}_max"), 1e6),
+            temperature_c=scaled(self._sensor("temp{}_input"), 1000),
+            sm_clock_mhz=read_int(self._clock),
+        )
+
+    def _sensor(self, pattern: str) -> int | None:
+        """Channel 1 is the board and channel 2 the chip. A card may have either."""
+        first, second = (f"{self._hwmon}/{pattern.format(channel)}" for channel in (1, 2))
+        return read_int(first) or read_int(second) or None
+
+    def _power_w(self) -> float | None:
+        now, microjoules = time.monotonic(), self._sensor("energy{}_input")
+        previous, self._energy = self._energy, (now, microjoules) if microjoules else None
+        if not previous or not microjoules or microjoules < previous[1]:
+            return None
+        return (microjoules - previous[1]) / 1e6 / (now - previous[0])
+
+
+def _hwmon(device: Path) -> Path:
+    return next(device.glob("hwmon/hwmon*"), device / "hwmon")

@@ -1,0 +1,1 @@
+"""NVIDIA cards, through nvidia-ml-py. Importing any module here imports that binding."""

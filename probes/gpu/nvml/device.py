@@ -1,0 +1,167 @@
+"""One NVIDIA card: its fixed facts, read once, and its meters."""
+
+from pathlib import Path
+
+import pynvml
+from msgspec.structs import replace
+
+from spilltop.probes.files import read_int
+from spilltop.probes.gpu.backend import scaled, with_system_memory
+from spilltop.probes.gpu.nvml.handle import Handle
+from spilltop.probes.gpu.nvml.processes import ProcessLister
+from spilltop.probes.gpu.nvml.traffic import Counter
+from spilltop.probes.readings.gpu import Card, Gpu, Link, Throttle
+
+SIMULATED_MARK = "simulated"
+"""A stand-in for the library says so in its driver version."""
+
+_THROTTLES: dict[int, Throttle] = {
+    0x4: "power-cap",
+    0x8: "hardware-slowdown",
+    0x20: "thermal",
+    0x40: "hardware-thermal",
+    0x80: "power-brake",
+}
+_REASON_CALLS = ("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+# A desktop stays under both of these.
+_BUSY_PERCENT, _BUSY_BYTES_PER_S = 10, 500e6
+# An idle card gives its load and memory every period, and the rest once in this many.
+_IDLE_PERIODS = 3
+_RESCALED_THROUGHPUT_DRIVER = "565."
+
+
+class Device:
+    def __init__(self, index: int, driver_version: str | None, root: Path) -> None:
+        self._root = root
+        self._handle = Handle(pynvml.nvmlDeviceGetHandleByIndex(index))
+        self._instances = self._handle.instances()
+        self._lister = ProcessLister(root)
+        self.card = self._describe(index, driver_version)
+        counter = Counter(self._handle.raw, self.card.own_link)
+        self.counter = counter if not self.card.unified and counter.poll() else None
+        self.busy = False
+        self._gpu = Gpu(self.card)
+        self._idle_reads_left = 0
+
+    def read(self, working: bool) -> Gpu:
+        load = self._handle.get("UtilizationRates")
+        silent = self._handle.last_error == pynvml.NVML_ERROR_UNKNOWN
+        gpu = self._with_memory(self._gpu)
+        if silent and self._handle.last_error == pynvml.NVML_ERROR_UNKNOWN:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        sm, mem = (_percent(load.gpu), _percent(load.memory)) if load else (None, None)
+        # With unified memory, the driver leaves `mem` at 0 whatever happens.
+        gpu = replace(gpu, sm_percent=sm, mem_percent=None if self.card.unified else mem)
+        was_busy, self.busy = self.busy, working or _in_use(gpu)
+        allocated = not self.card.unified and gpu.vram_used_bytes != self._gpu.vram_used_bytes
+        self._idle_reads_left -= 1
+        if self.busy or was_busy or allocated or self._idle_reads_left <= 0:
+            self._idle_reads_left = _IDLE_PERIODS
+            gpu = self._with_details(gpu if self.card.unified else self._with_pcie(gpu))
+        self._gpu = gpu
+        return gpu
+
+    def _describe(self, index: int, driver_version: str | None) -> Card:
+        get = self._handle.get
+        name = get("Name") or "NVIDIA GPU"
+        no_memory = self._handle.memory() is None and not self._instances
+        unified = "nvgpu" in name or (
+            no_memory and self._handle.last_error in (None, pynvml.NVML_ERROR_NOT_SUPPORTED)
+        )
+        pci = get("PciInfo")
+        bus_id = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else None
+        slot_link = (
+            None if unified else _link(get("MaxPcieLinkGeneration"), get("MaxPcieLinkWidth"))
+        )
+        bus_bits, memory_mhz = get("MemoryBusWidth"), get("MaxClockInfo", pynvml.NVML_CLOCK_MEM)
+        return Card(
+            index,
+            "nvidia",
+            name,
+            bus_id,
+            driver_version,
+            compute_capability=get("CudaComputeCapability"),
+            bandwidth_bytes_per_s=bus_bits / 8 * memory_mhz * 2e6
+            if bus_bits and memory_mhz
+            else None,
+            slot_link=slot_link,
+            own_link=slot_link and self._own_link(bus_id, slot_link),
+            default_power_limit_w=scaled(get("PowerManagementDefaultLimit") or None, 1000),
+            max_sm_clock_mhz=get("MaxClockInfo", pynvml.NVML_CLOCK_SM) or None,
+            max_mem_clock_mhz=memory_mhz or None,
+            unified=unified,
+            simulated=SIMULATED_MARK in (driver_version or ""),
+        )
+
+    def _own_link(self, bus_id: str | None, slot_link: Link) -> Link | None:
+        # NVML's own "max" is no better than the slot, which hides a poor one.
+        width = read_int(self._root / f"sys/bus/pci/devices/{bus_id}/max_link_width")
+        generation = self._handle.get("GpuMaxPcieLinkGeneration") or slot_link.generation
+        return _link(generation, width) or _link(generation, slot_link.width)
+
+    def _with_memory(self, gpu: Gpu) -> Gpu:
+        if self.card.unified:
+            return with_system_memory(gpu, self._root)
+        whole = self._handle.memory()
+        parts = [whole] if whole else [instance.memory() for instance in self._instances]
+        known = parts and all(parts)
+        return replace(
+            gpu,
+            vram_total_bytes=sum(part.total for part in parts) if known else None,
+            vram_used_bytes=sum(part.used for part in parts) if known else None,
+            vram_free_bytes=sum(part.free for part in parts) if known else None,
+        )
+
+    def _with_pcie(self, gpu: Gpu) -> Gpu:
+        get = self._handle.get
+        rx, tx = (self.counter and self.counter.take_rates()) or (
+            self._throughput(pynvml.NVML_PCIE_UTIL_RX_BYTES),
+            self._throughput(pynvml.NVML_PCIE_UTIL_TX_BYTES),
+        )
+        return replace(
+            gpu,
+            pcie_rx_bytes_per_s=rx,
+            pcie_tx_bytes_per_s=tx,
+            link=_link(get("CurrPcieLinkGeneration"), get("CurrPcieLinkWidth")),
+            pcie_replays=get("PcieReplayCounter"),
+        )
+
+    def _throughput(self, direction: int) -> float | None:
+        """Blocks for the 20 ms that it measures."""
+        if (self.card.driver_version or "").startswith(_RESCALED_THROUGHPUT_DRIVER):
+            return None
+        return scaled(self._handle.get("PcieThroughput", direction), 1e-3)
+
+    def _with_details(self, gpu: Gpu) -> Gpu:
+        get, get_first = self._handle.get, self._handle.get_first
+        temperature = get_first(("TemperatureV", "Temperature"), pynvml.NVML_TEMPERATURE_GPU)
+        # This call is the slowest, and an idle card's reasons say nothing.
+        reasons = get_first(_REASON_CALLS) if self.busy else None
+        return replace(
+            gpu,
+            power_w=scaled(get("PowerUsage"), 1000),
+            power_limit_w=scaled(get("EnforcedPowerLimit") or None, 1000),
+            temperature_c=scaled(temperature, 1),
+            sm_clock_mhz=get("ClockInfo", pynvml.NVML_CLOCK_SM),
+            mem_clock_mhz=get("ClockInfo", pynvml.NVML_CLOCK_MEM),
+            throttles=None if reasons is None else _throttles(reasons),
+            processes=self._lister.read(self._instances or [self._handle], self.busy),
+        )
+
+
+def _in_use(gpu: Gpu) -> bool:
+    return (gpu.sm_percent or 0) >= _BUSY_PERCENT or (
+        gpu.pcie_rx_bytes_per_s or 0
+    ) >= _BUSY_BYTES_PER_S
+
+
+def _percent(value: int) -> float | None:
+    return float(value) if value <= 100 else None
+
+
+def _link(generation: int | None, width: int | None) -> Link | None:
+    return Link(generation, width) if generation and width and width <= 32 else None
+
+
+def _throttles(reasons: int) -> tuple[Throttle, ...]:
+    return tuple(name for bit, name in _THROTTLES.items() if reasons & bit)
