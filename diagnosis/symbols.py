@@ -14,7 +14,7 @@ def _any_of(patterns: str) -> re.Pattern[str]:
 
 # Drivers ship without symbols, so the library has to decide. Mesa's software Vulkan counts too.
 _GPU_LIBRARY = _any_of(r"""
-    ^libcuda\. ^libcudart ^libcublas ^libnvidia- ^libGLX_nvidia ^libnccl ^libnvdxg ^libdxcore
+    ^libcuda\b ^libcudart ^libcublas ^libnvidia- ^libGLX_nvidia ^libnccl ^libnvdxg ^libdxcore
     ^libamdhip ^libhsa-runtime ^libhsakmt ^librocblas ^libhipblas ^librccl ^amdvlk ^libdrm
     ^libvulkan ^libze_ ^libur_ ^libpi_ ^libsycl ^libigdrcl ^libOpenCL
     ^\[(nvidia|amdgpu|i915|xe|drm)\w*\]

@@ -1,0 +1,59 @@
+"""Finds a perf that runs, and names the cure when there is none or the kernel forbids it."""
+
+import re
+import shutil
+from pathlib import Path
+
+from spilltop.probes.children import output_of
+from spilltop.probes.files import read_int, read_text
+from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
+from spilltop.probes.profilers.sampler import Unavailable, stopped
+
+ENVIRONMENT = {"LC_ALL": "C", "PERF_CONFIG": "/dev/null", "DEBUGINFOD_URLS": ""}
+"""The user's settings could change the output, or send perf to the network for symbols."""
+
+OS_RELEASE = Path("/etc/os-release")
+PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
+UBUNTU_TOOLS = Path("/usr/lib/linux-tools")
+
+_OWN_PROCESSES_ALLOWED = 2
+_INSTALL = {
+    "ubuntu": "sudo apt install linux-tools-common linux-tools-generic",
+    "debian": "sudo apt install linux-perf",
+    "fedora": "sudo dnf install perf",
+    "arch": "sudo pacman -S perf",
+    "suse": "sudo zypper install perf",
+    "alpine": "sudo apk add perf",
+}
+_DENIAL = re.compile(r"perf_event_paranoid|No permission|Permission (denied|error)|not permitted")
+
+
+def find_perf() -> str:
+    """Ubuntu's perf is a wrapper for the running kernel's own, but another kernel's serves too."""
+    on_path = shutil.which("perf")
+    for perf in (on_path, *map(str, sorted(UBUNTU_TOOLS.glob("*/perf"), reverse=True))):
+        if perf and (output_of([perf, "--version"]) or "").startswith("perf version"):
+            return perf
+    detail = "perf is not installed for this kernel" if on_path else "perf is not installed"
+    raise Unavailable("missing", detail, _install_command())
+
+
+def explain_exit(pid: int, errors: str) -> Unavailable:
+    if "unknown option" in errors:
+        return Unavailable("failed", "perf is too old: 5.9 or newer is needed", _install_command())
+    if not _DENIAL.search(errors):
+        return stopped("perf", errors, f"perf top --pid {pid}")
+    paranoid = read_int(PARANOID)
+    if not is_root() and belongs_to_another_user(pid):
+        return Unavailable("denied", "the process belongs to another user", rerun_as_root())
+    if not is_root() and paranoid is not None and paranoid > _OWN_PROCESSES_ALLOWED:
+        remedy = f"sudo sysctl kernel.perf_event_paranoid={_OWN_PROCESSES_ALLOWED}"
+        return Unavailable("denied", f"kernel.perf_event_paranoid is {paranoid}", remedy)
+    remedy = "start the container with --cap-add SYS_ADMIN" if is_root() else rerun_as_root()
+    return Unavailable("denied", "the kernel does not let perf watch this process", remedy)
+
+
+def _install_command() -> str:
+    families = " ".join(re.findall(r"^ID(?:_LIKE)?=(.*)", read_text(OS_RELEASE), re.MULTILINE))
+    commands = (command for family, command in _INSTALL.items() if family in families)
+    return next(commands, "install your distribution's perf package")

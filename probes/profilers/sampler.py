@@ -1,0 +1,40 @@
+"""What perf and py-spy have in common."""
+
+from typing import Protocol
+
+from spilltop.probes.readings.profile import HardwareCounters, Hit
+from spilltop.probes.readings.source import SourceState
+
+LONGEST_NAME = 200
+"""Symbols are cut here: a C++ template's name can run to kilobytes."""
+
+
+class Sampler(Protocol):
+    """A tool attached to one process. Its constructor and `collect` raise Unavailable."""
+
+    counters: HardwareCounters | None
+
+    def collect(self) -> list[Hit]:
+        """The hits since the last call. Called several times a second while the process works."""
+
+    def rest(self) -> None:
+        """Cost nothing until the next `collect`."""
+
+    def close(self) -> None: ...
+
+
+class Unavailable(Exception):
+    """Why a tool gives no samples, and what would cure that."""
+
+    def __init__(self, state: SourceState, detail: str, remedy: str = "") -> None:
+        super().__init__(detail)
+        self.state = state
+        self.detail = detail
+        self.remedy = remedy
+
+
+def stopped(tool: str, errors: str, remedy: str) -> Unavailable:
+    """A tool that ended for a reason that we do not know, in its own first words."""
+    lines = (line.removeprefix("Error:").strip() for line in errors.splitlines())
+    reason = next((line for line in lines if line and not line.startswith("[")), "no reason given")
+    return Unavailable("failed", f"{tool} stopped: {reason[:LONGEST_NAME]}", remedy)
