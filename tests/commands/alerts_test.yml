@@ -5,6 +5,7 @@ evaluation_interval: 1m
 
 tests:
   - name: a critical root cause alerts, and its symptom and a simulated one do not
+    interval: 1m
     input_series:
       - series: spilltop_finding{instance="a", id="thrashing", severity="critical", simulated="false"}
         values: 1x5
@@ -24,6 +25,7 @@ tests:
               description: Run `spilltop check` there for the evidence and the fix.
 
   - name: a warning that keeps coming back alerts, and a brief one does not
+    interval: 1m
     input_series:
       - series: up{job="spilltop", instance="a"}
         values: 1x60
@@ -41,21 +43,22 @@ tests:
               description: Run `spilltop check` there for the evidence and the fix.
 
   - name: a stall, a vanished server and a blind exporter alert, and a healthy rig does not
+    interval: 1m
     input_series:
       - series: spilltop_server_phase{instance="stalled", server="Qwen3", phase="stalled"}
         values: 1x10
       - series: spilltop_server_phase{instance="healthy", phase="stalled"}
-        values: 0x10
+        values: 0+0x10
       - series: spilltop_servers{instance="vanished"}
-        values: 1 0x9
+        values: 1 0+0x9
       - series: spilltop_servers{instance="never-had-one"}
-        values: 0x10
+        values: 0+0x10
       - series: up{job="spilltop", instance="down"}
-        values: 0x10
+        values: 0+0x10
       - series: spilltop_frame_stale{instance="stale"}
         values: 1x10
       - series: spilltop_frame_stale{instance="healthy"}
-        values: 0x10
+        values: 0+0x10
     alert_rule_test:
       - eval_time: 10m
         alertname: LlmServerStalled
