@@ -1,0 +1,115 @@
+"""All that the screen remembers of the Frames that it was given."""
+
+from dataclasses import dataclass
+
+from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, ServerFrame
+from spilltop.tui.archive import Archive, Moment
+from spilltop.tui.series import KEPT_S, NO_VALUE, Owner, Series, meters
+
+MAX_EPISODES = 200
+GAP_INTERVALS = 3
+"""A Frame that comes this many intervals late leaves a gap in the graphs."""
+
+
+@dataclass(eq=False)
+class Episode:
+    """One finding, from when it was raised until it cleared."""
+
+    finding: Finding
+    """As it last read, at its gravest."""
+    relatives: tuple[Finding, ...]
+    """The findings that stood beside it then, its cause and symptoms among them."""
+    seat: int | None
+    raised_second: int
+    raised_time: float
+    cleared_time: float | None = None
+
+
+class History:
+    def __init__(self) -> None:
+        self.latest: Moment | None = None
+        self.interval_s: float | None = None
+        self.archive = Archive()
+        self.episodes: list[Episode] = []
+        """Newest first."""
+        self._standing: dict[tuple[str, int | None], Episode] = {}
+        self._series: dict[tuple[Owner, str], Series] = {}
+        self._occupants: dict[int, ServerFrame] = {}
+        """Who last had each seat, the most recently seen last."""
+
+    def add(self, frame: Frame) -> Moment:
+        moment = Moment(frame, self._seat(frame.servers))
+        covered = self._seconds_covered(moment)
+        for owner, values in meters(frame, moment.seats):
+            for name, value in values.items():
+                if value is not None:
+                    if (owner, name) not in self._series:
+                        self._series[owner, name] = Series(covered.start)
+                    # A Frame stands for the time since the one before, but was taken just once.
+                    seconds = covered[-1:] if name == "sampled" else covered
+                    self._series[owner, name].put(seconds, value)
+        self.archive.add(moment, needed=self._follow_findings(moment))
+        self.latest = moment
+        return moment
+
+    def has(self, owner: Owner, name: str, since_second: int) -> bool:
+        series = self._series.get((owner, name))
+        return series is not None and series.last_second >= since_second
+
+    def values(self, owner: Owner, name: str, start: int, stop: int) -> list[float]:
+        series = self._series.get((owner, name))
+        return series.between(start, stop) if series else [NO_VALUE] * (stop - start)
+
+    def _seconds_covered(self, moment: Moment) -> range:
+        start = moment.second
+        if self.latest:
+            interval_s = moment.frame.elapsed_s - self.latest.frame.elapsed_s
+            if self.interval_s is None or interval_s <= GAP_INTERVALS * max(self.interval_s, 1):
+                start = min(self.latest.second + 1, start)
+            self.interval_s = interval_s
+        return range(start, moment.second + 1)[-KEPT_S:]
+
+    def _seat(self, servers: tuple[ServerFrame, ...]) -> tuple[int, ...]:
+        """A server keeps its seat. A new one takes its address's, or the one last given up."""
+        seats: dict[int, int] = {}
+        free = list(reversed(self._occupants))
+        for is_heir in (
+            lambda new, old: new.pid is not None and new.pid == old.pid,
+            lambda new, old: new.address is not None and new.address == old.address,
+            lambda new, old: True,
+        ):
+            for place, server in enumerate(servers):
+                for seat in free:
+                    if place not in seats and is_heir(server, self._occupants[seat]):
+                        seats[place] = seat
+                        free.remove(seat)
+        for place, server in enumerate(servers):
+            seat = seats.setdefault(place, len(self._occupants))
+            self._occupants.pop(seat, None)
+            self._occupants[seat] = server
+        return tuple(seats[place] for place in range(len(servers)))
+
+    def _follow_findings(self, moment: Moment) -> bool:
+        """Whether one was raised."""
+        frame = moment.frame
+        seats = {server.pid: seat for server, seat in zip(frame.servers, moment.seats, strict=True)}
+        before, self._standing = self._standing, {}
+        raised = []
+        for finding in frame.findings:
+            episode = before.pop((finding.id, finding.pid), None)
+            if episode is None:
+                seat = seats.get(finding.pid)
+                episode = Episode(finding, frame.findings, seat, moment.second, frame.time)
+                raised.append(episode)
+            elif SEVERITY_RANK[finding.severity] >= SEVERITY_RANK[episode.finding.severity]:
+                episode.finding, episode.relatives = finding, frame.findings
+            self._standing[finding.id, finding.pid] = episode
+        for episode in before.values():
+            episode.cleared_time = frame.time
+        if raised:
+            self.episodes = [
+                episode
+                for place, episode in enumerate(raised + self.episodes)
+                if place < MAX_EPISODES or episode.cleared_time is None
+            ]
+        return bool(raised)

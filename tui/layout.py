@@ -1,0 +1,105 @@
+"""The whole screen: header, verdict, the overview or a view, and the keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from spilltop.tui.inks import ACCENT, FAINT, STRONG
+from spilltop.tui.overview import overview
+from spilltop.tui.panels.header import header
+from spilltop.tui.panels.verdict import verdict_panel
+from spilltop.tui.rows import GAP, MARGIN, Row, join, rule, wrap
+from spilltop.tui.scene import Scene
+from spilltop.tui.viewer import Viewer
+from spilltop.tui.views.dmon import dmon_page
+from spilltop.tui.views.evidence import episode_page, evidence_page
+from spilltop.tui.views.findings import findings_page
+from spilltop.tui.views.help import help_page
+from spilltop.tui.views.hotspots import hotspots_page
+from spilltop.tui.views.page import Page
+from spilltop.tui.views.requests import requests_page
+from spilltop.tui.views.sources import sources_page
+
+_PAGES: dict[str, Callable[[Scene, int], Page]] = {
+    "help": help_page,
+    "evidence": evidence_page,
+    "hotspots": hotspots_page,
+    "dmon": dmon_page,
+    "requests": requests_page,
+    "sources": sources_page,
+}
+_HEADER_FROM_HEIGHT = 5
+_FOOTER_FROM_HEIGHT = 10
+
+
+@dataclass
+class Captions:
+    """What the app has to say, beside the Frames."""
+
+    banner: str = ""
+    status: str = ""
+    """Why no Frames are coming."""
+    notice: str = ""
+    """Stands in for the keys, for a while."""
+    save_keys: tuple[str, ...] = ()
+
+
+def screen_rows(viewer: Viewer, captions: Captions, width: int, height: int) -> list[Row]:
+    scene = viewer.scene()
+    if scene is None:
+        waiting = captions.status or "taking the first readings"
+        return [[(" spilltop", STRONG), GAP, (waiting, FAINT), GAP, (captions.banner, ACCENT)]]
+    rows = header(scene, width, captions.banner, captions.status)
+    rows = rows if height >= _HEADER_FROM_HEIGHT else []
+    footer = [_keys(viewer, scene, captions, width)] if height >= _FOOTER_FROM_HEIGHT else []
+    if captions.notice:
+        footer = wrap([MARGIN], (captions.notice, f"{STRONG} {ACCENT}"), width - 1, 3)
+    room = height - len(rows) - len(footer)
+    rows += verdict_panel(scene, width, 1 if viewer.view else _verdict_height(width, room))
+    room = max(height - len(rows) - len(footer), 0)
+    if room > 1:
+        rows += _view(viewer, scene, width, room) if viewer.view else overview(scene, width, room)
+    return (rows + [[]] * (height - len(rows) - len(footer)) + footer)[:height]
+
+
+def _verdict_height(width: int, room: int) -> int:
+    """A narrow pane needs more rows for the same words, and a tall one has rows for evidence."""
+    wanted = (4 if width >= 70 else 6) + (room >= 32) + (room >= 44)
+    return max(min(wanted, room - 4), min(room, 2))
+
+
+def _view(viewer: Viewer, scene: Scene, width: int, height: int) -> list[Row]:
+    if viewer.view == "finding" and viewer.selected:
+        page = episode_page(viewer.selected, width)
+    elif viewer.view in _PAGES:
+        page = _PAGES[viewer.view](scene, width)
+    else:
+        page = findings_page(scene, width, viewer.selected)
+    heading = page.heading[-max(height - 2, 1) :]
+    viewer.page_rows = room = max(height - 1 - len(heading), 1)
+    hidden = max(len(page.rows) - room, 0)
+    if page.selected is not None:
+        viewer.scroll = min(max(viewer.scroll, page.selected - room + 1), page.selected)
+    viewer.scroll = min(viewer.scroll, hidden)
+    first = hidden - viewer.scroll if page.from_end else viewer.scroll
+    place = f"↑↓ {first + 1}-{first + room} of {len(page.rows)}" if hidden else ""
+    title = rule(page.title, width, (place, FAINT))
+    return [title, *heading, *page.rows[first : first + room]][:height]
+
+
+def _keys(viewer: Viewer, scene: Scene, captions: Captions, width: int) -> Row:
+    """The keys that matter here. Those that do not fit are in the help."""
+    keys = ["q quit", "esc back" if viewer.view else "? help"]
+    if viewer.view == "findings":
+        keys += ["enter detail", "j jump there"]
+    elif viewer.view == "finding":
+        keys += ["j jump there"]
+    elif scene.paused:
+        keys += ["p live", "←→ scrub", "-+ zoom", "[] finding"]
+    if len(scene.frame.servers) > 1:
+        keys.append("tab server")
+    keys += ["? help" if viewer.view else "enter evidence", "f findings"]
+    keys += ["h hotspots", "d dmon", "r requests", "s sources"]
+    keys += [*([] if scene.paused else ["p pause", "← rewind"]), *captions.save_keys]
+    hints = [key.partition(" ") for key in keys]
+    parts = [[(key, STRONG), (f" {meaning}", FAINT)] for key, _, meaning in hints]
+    return [MARGIN, *join(parts, width - 1, GAP)]

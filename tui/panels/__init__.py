@@ -1,0 +1,1 @@
+"""The parts of the overview. Each is a function from a Scene and a size to rows."""

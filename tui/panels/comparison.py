@@ -1,0 +1,73 @@
+"""What a restart changed, and what that did."""
+
+from collections.abc import Callable
+
+from spilltop.diagnosis.frame import Comparison, Measure
+from spilltop.diagnosis.text import size, speed
+from spilltop.tui.figures import count, figure, seconds
+from spilltop.tui.inks import FAINT, GOOD, PLAIN, STRONG, WARNING
+from spilltop.tui.rows import MARGIN, Row, Span, join, length, rule
+from spilltop.tui.scene import Scene
+
+NOISE_SHARE = 0.05
+"""A smaller change is not called better or worse."""
+_SEPARATOR: Span = ("   ", PLAIN)
+
+
+def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
+    comparison = scene.server.comparison if scene.server else None
+    if comparison is None:
+        return []
+    flags = [(_change(flag, *values), PLAIN) for flag, values in comparison.changed_flags.items()]
+    title = "before → after"
+    rows = [rule(title, width, *(flags or [("same flags", FAINT)]))]
+    entries = _measures(comparison)
+    if length(join(flags, 10_000)) > width - len(title) - 7:
+        rows = [rule(title, width)]
+        entries = [[flag] for flag in flags] + entries
+    for entry in entries:
+        if len(rows) > 1 and length(rows[-1]) + length(entry) + 4 <= width:
+            rows[-1] += [_SEPARATOR, *entry]
+        else:
+            rows.append([MARGIN, *entry])
+    return rows[:height]
+
+
+def _change(flag: str, before: str | None, after: str | None) -> str:
+    if before is None:
+        return f"+ {flag} {after or ''}".rstrip()
+    return f"no {flag}" if after is None else f"{flag} {before} → {after}"
+
+
+def _measures(comparison: Comparison) -> list[Row]:
+    decode = _measure("decode", comparison.decode_tokens_per_s, speed, " tok/s", better=1)
+    if comparison.decode_tokens_per_s.after and decode and not comparison.like_depth:
+        decode.append((" at another depth", FAINT))
+    entries = [
+        decode,
+        _measure("prefill", comparison.prefill_tokens_per_s, speed, " tok/s", better=1),
+        _measure("first token", comparison.first_token_s, seconds, better=-1),
+    ]
+    for label, measure, write in (
+        ("GPU layers", comparison.gpu_layers, count),
+        ("CPU weights", comparison.cpu_weight_bytes, size),
+    ):
+        if measure.before != measure.after:
+            entries.append(_measure(label, measure, write))
+    return [entry for entry in entries if entry]
+
+
+def _measure(
+    label: str, measure: Measure, write: Callable[[float], str], unit: str = "", better: int = 0
+) -> Row:
+    """`better` is the sign of a change for the better, if the change is to be judged."""
+    before, after = measure.before, measure.after
+    if before is None and after is None:
+        return []
+    row = [(f"{label} ", FAINT), figure(before, write), (" → ", FAINT)]
+    row += [figure(after, write, STRONG), (unit, PLAIN)]
+    if better and before and after is not None:
+        change = after / before - 1
+        ink = FAINT if abs(change) < NOISE_SHARE else GOOD if change * better > 0 else WARNING
+        row.append((f" ×{after / before:.1f}" if change >= 1 else f" {change:+.0%}", ink))
+    return row

@@ -1,0 +1,109 @@
+"""Each GPU's link, power, heat, clocks and tenants."""
+
+from spilltop.diagnosis.frame import GpuFrame
+from spilltop.diagnosis.text import size, throughput
+from spilltop.tui.figures import MISSING, figure, optional, out_of, percent
+from spilltop.tui.inks import CRITICAL, FAINT, PLAIN, STRONG, WARNING
+from spilltop.tui.rows import MARGIN, Row, Span, beside, join, rule, table
+from spilltop.tui.scene import Scene
+
+_TITLES = ("", "", "", "sm", "mem", "pcie rx", "pcie tx", "link", "VRAM", "power", "temp", "clock")
+_SHED_ORDER = (11, 6, 1, 9, 10, 7, 5, 4)
+_BRIEF_CELLS = 18
+
+
+def gpu_panel(scene: Scene, width: int, height: int) -> list[Row]:
+    gpus = scene.frame.gpus
+    if not gpus:
+        return []
+    simulated = ("simulated" if any(gpu.simulated for gpu in gpus) else "", WARNING)
+    driver = (f"driver {gpus[0].driver_version}" if gpus[0].driver_version else "", FAINT)
+    if len(gpus) == 1:
+        title = rule("gpu", width, simulated, (_name(gpus[0]), FAINT), driver)
+        return [title, _details(gpus[0], width), *_tenants(scene, width)][:height]
+    lines = [_line(scene, gpu) for gpu in gpus]
+    if height <= len(gpus):
+        return [rule("gpus", width, simulated, ("sm, VRAM", FAINT)), *_grid(lines, width)][:height]
+    titles, *rows = table([[(title, FAINT) for title in _TITLES], *lines], width, _SHED_ORDER, 3)
+    if height == len(gpus) + 1:
+        # There is no row to spare, so the titles sit on the panel's rule.
+        heading = "".join(text for text, _ in titles).ljust(width)
+        heading = heading.replace("  ", "──").replace("─ ", "──")
+        return [[("─ ", FAINT), ("gpus", STRONG), (heading[6:], FAINT)], *rows]
+    return [rule("gpus", width, simulated, driver), titles, *rows, *_tenants(scene, width)][:height]
+
+
+def _name(gpu: GpuFrame) -> str:
+    return gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def _trouble(gpu: GpuFrame) -> Span:
+    if gpu.state != "ok":
+        return gpu.state, {"suspended": FAINT, "stale": WARNING, "lost": CRITICAL}[gpu.state]
+    throttles = gpu.throttles or ()
+    # The power cap is how a busy card normally runs.
+    return ", ".join(throttles), FAINT if throttles == ("power-cap",) else WARNING
+
+
+def _power(gpu: GpuFrame) -> Span:
+    limit = "" if gpu.power_limit_w is None else f"/{gpu.power_limit_w:.0f}"
+    return optional(gpu.power_w, lambda watts: f"{watts:.0f}{limit} W")
+
+
+def _details(gpu: GpuFrame, width: int) -> Row:
+    link = "unified memory" if gpu.unified else str(gpu.link or "")
+    if gpu.link and gpu.max_link and gpu.link != gpu.max_link:
+        link += f" of {str(gpu.max_link).removeprefix('PCIe ')}"
+    parts = [
+        _trouble(gpu),
+        _power(gpu),
+        optional(gpu.temperature_c, "{:.0f}°C".format),
+        (link, PLAIN),
+        optional(gpu.sm_clock_mhz, "sm {} MHz".format),
+        optional(gpu.mem_clock_mhz, "mem {} MHz".format),
+    ]
+    return [MARGIN, *(join(parts, width - 2) or [("no power, heat or link readings", FAINT)])]
+
+
+def _tenants(scene: Scene, width: int) -> list[Row]:
+    """VRAM by process, over all GPUs."""
+    held: dict[tuple[int, str], list[int | None]] = {}
+    for gpu in scene.frame.gpus:
+        for process in gpu.processes or ():
+            held.setdefault((process.pid, process.name or "pid"), []).append(process.vram_bytes)
+    totals = {who: None if None in each else sum(filter(None, each)) for who, each in held.items()}
+    parts = [
+        [(name, PLAIN), (f" {pid} ", FAINT), figure(totals[pid, name], size)]
+        for pid, name in sorted(totals, key=lambda who: -(totals[who] or 0))
+    ]
+    return [[MARGIN, *join(parts, width - 2)]] if parts else []
+
+
+def _line(scene: Scene, gpu: GpuFrame) -> Row:
+    used, total = gpu.vram_used_bytes, gpu.vram_total_bytes
+    trouble, trouble_ink = _trouble(gpu)
+    line = [
+        (str(gpu.index), STRONG),
+        (_name(gpu), PLAIN),
+        (trouble.split(",")[0].removeprefix("hardware-").removeprefix("power-"), trouble_ink),
+        figure(gpu.sm_percent, lambda value: percent(value).rjust(4)),
+        figure(gpu.mem_percent, lambda value: percent(value).rjust(4)),
+        figure(gpu.pcie_rx_bytes_per_s, lambda rate: throughput(rate).rjust(9)),
+        figure(gpu.pcie_tx_bytes_per_s, lambda rate: throughput(rate).rjust(9)),
+        (str(gpu.link or MISSING).removeprefix("PCIe "), PLAIN),
+        (MISSING, FAINT) if used is None or total is None else (out_of(used, total), PLAIN),
+        figure(gpu.power_w, "{:3.0f} W".format),
+        figure(gpu.temperature_c, "{:.0f}°C".format),
+        figure(gpu.sm_clock_mhz, "{:4} MHz".format),
+    ]
+    if scene.server and scene.server.gpu_indices and gpu.index not in scene.server.gpu_indices:
+        return [(text, FAINT) for text, _ in line]
+    return line
+
+
+def _grid(lines: list[Row], width: int) -> list[Row]:
+    """Several GPUs to a row, with the barest figures."""
+    across = max((width + 2) // (_BRIEF_CELLS + 2), 1)
+    briefs = [[line[0], line[3], (line[8][0].split("/")[0] + " GiB", line[8][1])] for line in lines]
+    rows = table(briefs, _BRIEF_CELLS)
+    return beside([rows[first::across] for first in range(across)], (width + 2) // across - 2)

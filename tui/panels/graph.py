@@ -1,0 +1,92 @@
+"""Draws series on a shared time axis."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from itertools import groupby
+
+from spilltop.tui.inks import FAINT, Ink
+from spilltop.tui.rows import Row
+from spilltop.tui.scene import Scene
+from spilltop.tui.series import Owner
+
+Runs = list[tuple[int, int, Ink]]
+"""The first column, the column after the last, and the ink of each stretch of a graph."""
+
+_BASELINE = re.compile("(_+)")
+_NOISE_SHARE = 0.02
+"""Less than this much of the scale is drawn as zero, which keeps a quiet graph still."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    start: int
+    columns: int
+    column_s: int
+
+    @classmethod
+    def of(cls, scene: Scene, columns: int) -> "Axis":
+        """Ends at the present, or a third of its length after a moment in the past."""
+        step = scene.column_s
+        last_column = min(scene.horizon // step, scene.second // step + columns // 3)
+        return cls((last_column + 1 - columns) * step, columns, step)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.columns * self.column_s
+
+    def column(self, second: int) -> int:
+        return (second - self.start) // self.column_s
+
+    def chunks(self, values: list[float]) -> list[list[float]]:
+        return [values[at : at + self.column_s] for at in range(0, len(values), self.column_s)]
+
+    def peaks(self, scene: Scene, owners: Iterable[Owner], name: str) -> list[float]:
+        """The highest value in each column, so that zooming out hides no spike."""
+        each = [scene.history.values(owner, name, self.start, self.stop) for owner in owners]
+        values = each[0] if len(each) == 1 else list(map(max, *each))
+        return values if self.column_s == 1 else list(map(max, self.chunks(values)))
+
+
+def runs_of(inks: Iterable[Ink]) -> Runs:
+    runs: Runs = []
+    for ink, group in groupby(inks):
+        start = runs[-1][1] if runs else 0
+        runs.append((start, start + len(list(group)), ink))
+    return runs
+
+
+def round_up(value: float) -> float:
+    """The top of a scale that holds this value."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next((s * power for s in (1, 1.5, 2, 3, 4, 5, 6, 8) if s * power >= value), 10 * power)
+
+
+def graph(values: list[float], top: float, height: int, runs: Runs) -> list[Row]:
+    """Bars on a baseline. Where there is no value there is no baseline either."""
+    steps = height * 8 - 1  # the last eighth stays clear, to part this graph from the one above
+    noise, scale = top * _NOISE_SHARE, steps / top
+    # Each column becomes a character: 0 for no value, 1 for zero, then one for each step.
+    levels = bytes(
+        [
+            (value >= 0) if value < noise else 1 + (round(min(value, top) * scale) or 1)
+            for value in values
+        ]
+    ).decode("latin-1")
+    rows = []
+    for floor in reversed(range(height)):
+        line = levels.translate(_glyphs(floor))
+        row: Row = []
+        for start, stop, ink in runs:
+            pieces = _BASELINE.split(line[start:stop]) if floor == 0 else [line[start:stop]]
+            row += [(piece, FAINT if piece[0] == "_" else ink) for piece in pieces if piece]
+        rows.append(row)
+    return rows
+
+
+@cache
+def _glyphs(floor: int) -> str:
+    """What each level looks like, this many rows above the baseline."""
+    return " " + (" " * 8 * floor + " " if floor else "_") + "▁▂▃▄▅▆▇".ljust(255, "█")

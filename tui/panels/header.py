@@ -1,0 +1,93 @@
+"""What is being watched, and how the screen's picture of it departs from the live truth."""
+
+from spilltop.diagnosis.frame import ServerFrame
+from spilltop.diagnosis.text import counted, duration
+from spilltop.tui.figures import clock, optional, server_name
+from spilltop.tui.inks import (
+    ACCENT,
+    FAINT,
+    LEVEL_INKS,
+    LEVEL_MARKS,
+    PHASE_INKS,
+    PLAIN,
+    STRONG,
+    WARNING,
+    badge,
+)
+from spilltop.tui.rows import GAP, MARGIN, Row, Span, clip, join, length, spread
+from spilltop.tui.scene import Scene
+
+_NAME_CELLS = 22
+"""What the tags leave of the first row, at least."""
+
+
+def header(scene: Scene, width: int, banner: str, status: str) -> list[Row]:
+    tags = _tags(scene, banner, status)
+    right = join(tags, 10_000, MARGIN)
+    room = width - length(right) - 2
+    if room >= _NAME_CELLS or not right:
+        rows = [spread([MARGIN, *clip(join(_facts(scene), room), room)], right, width)]
+    else:
+        rows = [[MARGIN, *join(_facts(scene), width - 1)], [MARGIN, *right]]
+    return [*rows, _servers(scene, width)] if len(scene.frame.servers) > 1 else rows
+
+
+def _tags(scene: Scene, banner: str, status: str) -> list[Span]:
+    tags = []
+    if any(gpu.simulated for gpu in scene.frame.gpus):
+        tags.append((" SIMULATED GPU ", f"reverse {WARNING}"))
+    if scene.paused and scene.history.latest:
+        behind_s = scene.history.latest.second - scene.second
+        behind = f" -{duration(behind_s)}" if behind_s > 0 else ""
+        tags.append((f" PAUSED {clock(scene.frame.time)}{behind} ", badge(ACCENT)))
+    if status:
+        tags.append((f" {status} ", badge(PLAIN)))
+    pid = scene.server.pid if scene.server else None
+    for source in scene.frame.sources:
+        if source.state in ("stale", "failed") and source.pid in (None, pid):
+            tags.append((f"{source.name} {source.state}", WARNING))
+    return [*tags, (banner and f"{banner} ", ACCENT)]
+
+
+def _facts(scene: Scene) -> list[Span]:
+    server, gpus, host = scene.server, scene.gpus, scene.frame.host
+    if len(gpus) == 1:
+        hardware = [(gpus[0].name, FAINT), (str(gpus[0].link or ""), FAINT)]
+    elif gpus:
+        hardware = [(counted(len(gpus), "GPU"), FAINT)]
+    else:
+        hardware = [(host.cpu_name if host else "", FAINT)]
+    if server is None:
+        return [("spilltop", STRONG), *hardware]
+    return [
+        (f"{server.program or server.kind} {server_name(server)}", STRONG),
+        (_model(server), PLAIN),
+        optional(server.context_tokens, "ctx {}".format),
+        *hardware,
+        (server.backend or "", FAINT),
+        (server.version or "", FAINT),
+    ]
+
+
+def _model(server: ServerFrame) -> str:
+    model, quant = server.model or "", server.quant or ""
+    return model if quant.lower() in model.lower() else f"{model} {quant}".strip()
+
+
+def _servers(scene: Scene, width: int) -> Row:
+    """A tab for each server, marked with its verdict, in as much detail as fits."""
+    for detail in (3, 2, 1, 0):
+        row = [MARGIN]
+        for number, server in enumerate(scene.frame.servers, 1):
+            level, shown = server.verdict.level, server is scene.server
+            name = server_name(server) if detail else str(number)
+            if detail == 3 and server.model:
+                name += f" {server.model}"
+            row += [(LEVEL_MARKS[level], LEVEL_INKS[level]), *([MARGIN] if detail else [])]
+            row.append((name, "bold underline" if shown else PLAIN))
+            if detail >= 2:
+                row += [MARGIN, (server.phase, PHASE_INKS[server.phase])]
+            row.append(GAP if detail else MARGIN)
+        if length(row) <= width:
+            break
+    return row

@@ -1,0 +1,100 @@
+"""Where the server's CPU time goes: by symbol where it is profiled, or else by thread."""
+
+from spilltop.diagnosis.frame import CpuUse, Hotspot, PhaseProfile, SymbolClass
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.tui.figures import optional
+from spilltop.tui.inks import ACCENT, FAINT, GOOD, PLAIN, STRONG, WARNING, Ink
+from spilltop.tui.rows import MARGIN, Row, Span, beside, clip, fit, gauge, rule, spread, wrap
+from spilltop.tui.scene import Scene
+
+CLASS_INKS: dict[SymbolClass, Ink] = {
+    "weights": ACCENT,
+    "attention": "magenta",
+    "sampling": "blue",
+    "barrier": PLAIN,
+    "gpu-wait": GOOD,
+    "paging": WARNING,
+    "other": FAINT,
+}
+_THREAD_CELLS = 36
+
+
+def hotspot_panel(scene: Scene, width: int, height: int, phase: str | None = None) -> list[Row]:
+    """Of `phase`, or else of the one that runs or ran last."""
+    server = scene.server
+    if server is None or server.pid is None:
+        return []
+    current = phase in (None, server.hotspots_phase)
+    phase = phase or server.hotspots_phase
+    figures = counters(server.cpu) if current else []
+    profile = next((each for name, each in server.profiles.items() if name == phase), None)
+    if profile:
+        title = f"cpu hotspots · {profile.tool}" + ("" if phase == "unknown" else f" · {phase}")
+        return [rule(title, width, *figures), *profile_rows(profile, width, height - 1)][:height]
+    source = profiler(scene)
+    advice = no_profile(source, width, max(height - 2, 1))
+    threads = thread_rows(server.cpu, width, height - 1 - len(advice))
+    return [rule("cpu by thread", width, *figures), *threads, *advice][:height]
+
+
+def counters(cpu: CpuUse) -> list[Span]:
+    """The figures of `perf stat`."""
+    return [
+        optional(cpu.cpus_used, "{:.1f} CPUs".format, FAINT),
+        optional(cpu.faults_per_s, "{:,.0f} faults/s".format, FAINT),
+        optional(cpu.instructions_per_cycle, "IPC {:.1f}".format, FAINT),
+        optional(cpu.backend_stall_percent, "{:.0f}% backend idle".format, FAINT),
+        optional(cpu.branch_miss_percent, "{:.1f}% branch misses".format, FAINT),
+    ]
+
+
+def profile_rows(profile: PhaseProfile, width: int, height: int) -> list[Row]:
+    rows = wrap([MARGIN], (profile.summary, PLAIN), width - 1, 2 if height > 5 else 1)
+    shown = profile.hotspots[: max(height - len(rows), 0)]
+    return rows + [_hotspot(hotspot, width) for hotspot in shown]
+
+
+def _hotspot(hotspot: Hotspot, width: int) -> Row:
+    ink = CLASS_INKS[hotspot.symbol_class]
+    row = [(f"{hotspot.share:5.0%} ", STRONG)]
+    if width >= 76:
+        row += [*gauge(hotspot.share, 8, ink), MARGIN]
+    row += [(hotspot.symbol_class.replace("gpu-", "GPU ").ljust(10), ink), (hotspot.symbol, PLAIN)]
+    if width < 56:
+        return clip(row, width - 1)
+    library = clip([(f" {hotspot.library.partition('.so')[0]}", FAINT)], width // 4)
+    return spread(row, library, width - 1)
+
+
+def thread_rows(cpu: CpuUse, width: int, height: int) -> list[Row]:
+    across = max((width + 2) // (_THREAD_CELLS + 2), 1)
+    rows = [
+        [
+            (f"{thread.cpu_percent:4.0f}% ", STRONG),
+            *gauge(thread.cpu_percent / 100, 6, ACCENT),
+            *fit([(f" {thread.name}", PLAIN)], 16),
+            (f" {thread.tid}", FAINT),
+        ]
+        for thread in cpu.threads[: max(height, 0) * across]
+    ]
+    return beside([rows[first::across] for first in range(across)], (width + 2) // across - 2)
+
+
+def profiler(scene: Scene) -> SourceStatus | None:
+    pid = scene.server.pid if scene.server else None
+    sources = scene.frame.sources
+    return next((s for s in sources if s.name in ("perf", "py-spy") and s.pid in (None, pid)), None)
+
+
+def no_profile(source: SourceStatus | None, width: int, limit: int) -> list[Row]:
+    """Why there are no symbols, and the command that would supply them."""
+    if source is None:
+        return []
+    if source.state in ("ok", "waiting"):
+        return [[(" symbols appear once the server has worked for a moment", FAINT)]]
+    lead = [(f" {source.name} {source.state}: ", WARNING)]
+    if not source.remedy:
+        return wrap(lead, (source.detail, PLAIN), width - 1, limit)
+    rows = wrap(lead, (source.remedy, PLAIN), width - 1)
+    # Part of a command is worse than none.
+    return rows if len(rows) <= limit else [[*lead, ("s shows how to enable it", PLAIN)]]

@@ -1,0 +1,172 @@
+"""Which meters the timeline graphs, in which order, and how much each one matters."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from spilltop.diagnosis.frame import WorkPhase
+from spilltop.diagnosis.text import speed, throughput
+from spilltop.tui.figures import MISSING, count, figure, percent
+from spilltop.tui.inks import CRITICAL, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING, Ink
+from spilltop.tui.panels.graph import Axis, Runs, round_up, runs_of
+from spilltop.tui.rows import Row, Span, gauge
+from spilltop.tui.scene import Scene
+from spilltop.tui.series import HOST, Owner, Values, meters
+
+ASIDE_CELLS = 9
+NOTABLE_PRESSURE_PERCENT = 10
+NOTABLE_BYTES_PER_S = 10e6
+NOTABLE_FAULTS_PER_S = 100
+NOTABLE_LINK_SHARE = 0.1
+
+
+@dataclass
+class Lane:
+    label: str
+    figure: Span
+    values: list[float]
+    top: float
+    top_text: str
+    rank: float
+    """When rows are short, the lanes of lowest rank stay."""
+    weight: float = 0
+    """Its claim on spare rows."""
+    aside: Row = field(default_factory=list)
+    runs: Runs | None = None
+    """Its own inks. Without them it takes those of the phases."""
+
+
+class Lanes:
+    """A meter that has had no value in view has no lane. One that shows trouble moves up."""
+
+    def __init__(self, scene: Scene, axis: Axis) -> None:
+        self._scene, self._axis = scene, axis
+        self._seat: Owner = ("server", scene.seat)
+        self._gpus: list[Owner] = [("gpu", gpu.index) for gpu in scene.gpus]
+        seats = tuple(scene.seat if each is scene.server else -1 for each in scene.frame.servers)
+        self._now: dict[Owner, Values] = dict(meters(scene.frame, seats))
+
+    def __iter__(self) -> Iterator[Lane]:
+        if self._scene.server or self._has(self._seat, "phase"):
+            yield self._speed("decode", rank=0, weight=3)
+            yield self._speed("prefill", rank=2, weight=2)
+        yield from self._gpu_lanes()
+        yield from self._cpu()
+        yield from self._pressures()
+        yield from self._paging()
+
+    def _has(self, owner: Owner, name: str) -> bool:
+        return self._scene.history.has(owner, name, self._axis.start)
+
+    def _read(self, owners: list[Owner], name: str) -> tuple[float | None, list[float]]:
+        """The highest of the owners' values: at the moment shown, and in each column."""
+        known = [v for owner in owners if (v := self._now.get(owner, {}).get(name)) is not None]
+        return max(known, default=None), self._axis.peaks(self._scene, owners, name)
+
+    def _speed(self, phase: WorkPhase, rank: float, weight: float) -> Lane:
+        server, ink = self._scene.server, PHASE_INKS[phase]
+        now, values = self._read([self._seat], phase)
+        top = round_up(max(max(values), 1))
+        lane = Lane(phase, (MISSING, FAINT), values, top, f"{top:g}", rank, weight)
+        lane.runs = [(0, len(values), ink)]
+        if server and server.phase == phase:
+            lane.rank = min(rank, 0.5)
+        if now:
+            lane.figure = f"{speed(now)} tok/s", f"{STRONG} {ink}"
+        elif server and phase in server.recent_tokens_per_s:
+            lane.figure = f"{speed(server.recent_tokens_per_s[phase])} tok/s", FAINT
+            lane.aside = [("last run", FAINT)]
+        if server and phase == "prefill" and server.prefill_progress is not None:
+            lane.aside = gauge(server.prefill_progress, ASIDE_CELLS, ink)
+        return lane
+
+    def _gpu_lanes(self) -> Iterator[Lane]:
+        gpus = self._scene.gpus
+        if not gpus:
+            return
+        lanes = [
+            self._share("sm", self._gpus, "sm", 100, percent, rank=1, weight=2.5),
+            self._share("mem", self._gpus, "mem", 100, percent, rank=1.5, weight=2.5),
+        ]
+        capacity = max((gpu.pcie_capacity_bytes_per_s or 0 for gpu in gpus), default=0)
+        for name, rank, weight in (("rx", 5, 1.5), ("tx", 8, 0)):
+            if any(self._has(owner, name) for owner in self._gpus):
+                lane = self._share(f"pcie {name}", self._gpus, name, capacity, throughput, rank)
+                if max(lane.values) >= NOTABLE_LINK_SHARE * lane.top:
+                    lane.rank, lane.weight = rank - 2.5, weight
+                lanes.append(lane)
+        for lane in lanes:
+            if lane.figure[0] == MISSING and gpus[0].state != "ok":
+                lane.figure = gpus[0].state, FAINT if gpus[0].state == "suspended" else WARNING
+            yield lane
+
+    def _share(
+        self,
+        label: str,
+        owners: list[Owner],
+        name: str,
+        capacity: float,
+        write: Callable[[float], str],
+        rank: float,
+        weight: float = 0,
+    ) -> Lane:
+        """A meter against its capacity. If that is unknown, there is no gauge."""
+        now, values = self._read(owners, name)
+        top = max(capacity, max(values) / 1.1) if capacity else round_up(max(max(values), 1e9))
+        lane = Lane(label, figure(now, write, STRONG), values, top, write(top), rank, weight)
+        if capacity and now is not None:
+            lane.aside = gauge(now / capacity, ASIDE_CELLS, PLAIN)
+        return lane
+
+    def _cpu(self) -> Iterator[Lane]:
+        server, host = self._scene.server, self._scene.frame.host
+        owner = self._seat if self._has(self._seat, "cpu") else HOST
+        if host and self._has(owner, "cpu"):
+            cpus = (server and server.cpu.cpus_allowed) or host.cpus
+            label = "host cpu" if owner == HOST else "cpu"
+            lane = self._share(label, [owner], "cpu", cpus, f"{{:.1f}} of {cpus:.3g}".format, 3, 2)
+            lane.top_text = f"{lane.top:.3g}"
+            yield lane
+
+    def _pressures(self) -> Iterator[Lane]:
+        for owner, prefix, demotion in ((HOST, "psi", 0), (self._seat, "cg", 5.5)):
+            for resource, short, rank in (("memory", "mem", 4), ("io", "io", 6), ("cpu", "cpu", 7)):
+                if self._has(owner, f"{resource} some"):
+                    yield self._pressure(f"{prefix} {short}", owner, resource, rank + demotion)
+
+    def _pressure(self, label: str, owner: Owner, resource: str, rank: float) -> Lane:
+        some, somes = self._read([owner], f"{resource} some")
+        full, fulls = self._read([owner], f"{resource} full")
+        shown = figure(some, "some {:3.0f}%".format, _alarm(some, WARNING))
+        lane = Lane(label, shown, somes, 100, "100%", rank)
+        if full is not None:
+            lane.aside = [(f"full {full:3.0f}%", _alarm(full, CRITICAL))]
+        lane.runs = [(0, len(somes), FAINT)]
+        if max(somes) >= NOTABLE_PRESSURE_PERCENT:
+            lane.rank, lane.weight = (1.2, 2) if resource == "memory" else (rank / 2 + 1, 1)
+            lane.runs = runs_of(
+                CRITICAL if full >= NOTABLE_PRESSURE_PERCENT else _alarm(some, WARNING)
+                for some, full in zip(somes, fulls, strict=True)
+            )
+        return lane
+
+    def _paging(self) -> Iterator[Lane]:
+        for label, name, write, notable, rank in (
+            ("swap", "swap", throughput, NOTABLE_BYTES_PER_S, 10),
+            ("refaults", "refault", throughput, NOTABLE_BYTES_PER_S, 10.2),
+            ("maj flt", "faults", lambda rate: f"{count(rate)}/s", NOTABLE_FAULTS_PER_S, 10.6),
+            ("disk rd", "disk", throughput, NOTABLE_BYTES_PER_S, 10.4),
+        ):
+            owner = self._seat if self._has(self._seat, name) else HOST
+            if self._has(owner, name):
+                now, values = self._read([owner], name)
+                top = round_up(max(max(values), 5 * notable))
+                shown = figure(now, write, WARNING if now and now >= notable else FAINT)
+                lane = Lane(label, shown, values, top, write(top), rank)
+                lane.runs = [(0, len(values), FAINT)]
+                if max(values) >= notable:
+                    lane.rank, lane.weight, lane.runs = rank - 6, 1, [(0, len(values), WARNING)]
+                yield lane
+
+
+def _alarm(pressure_percent: float | None, ink: Ink) -> Ink:
+    return ink if (pressure_percent or 0) >= NOTABLE_PRESSURE_PERCENT else FAINT

@@ -1,0 +1,140 @@
+"""What fills VRAM and RAM, and where the model's layers are."""
+
+from spilltop.diagnosis.frame import Memory, Placement, Usage
+from spilltop.diagnosis.text import GIB, size
+from spilltop.tui.figures import MISSING, optional, out_of
+from spilltop.tui.inks import ACCENT, FAINT, PLAIN, STRONG, WARNING, Ink
+from spilltop.tui.rows import GAP, MARGIN, Row, Span, blank, join, rule
+from spilltop.tui.scene import Scene
+
+# The fills differ in texture as well as in colour, for terminals that have no colour.
+_FILLS: dict[str, tuple[str, Ink]] = {
+    "weights": ("█", ACCENT),
+    "server": ("█", ACCENT),
+    "KV": ("▓", "magenta"),
+    "compute": ("▒", "blue"),
+    "others": ("░", PLAIN),
+    "used": ("░", PLAIN),
+    "free": ("·", FAINT),
+}
+_HEAD_CELLS = 20
+
+Parts = dict[str, int]
+Pool = tuple[str, int | None, int | None, Parts]
+"""A name, the bytes used, the bytes in all, and what they are used for."""
+
+
+def memory_panel(scene: Scene, width: int, height: int) -> list[Row]:
+    server = scene.server
+    memory = server.memory if server else Memory()
+    pools = [pool for pool in (_vram(scene, memory), _ram(scene, memory)) if pool]
+    facts = join(_facts(scene, memory), width - 2)
+    if not pools and not facts:
+        return []
+    estimated = memory.estimate and bool(memory.vram or memory.ram)
+    notes = [*_placement(server.placement if server else None, memory)]
+    rows = [rule("memory", width, *notes, ("~ estimated" if estimated else "", FAINT))]
+    with_bars = height >= 1 + 2 * len(pools) + bool(facts)
+    for name, used, total, parts in pools:
+        amount = MISSING if used is None or total is None else out_of(used, total)
+        head: Row = [(f" {name:4}", PLAIN), (amount.rjust(_HEAD_CELLS - 6), STRONG), MARGIN]
+        room = width - _HEAD_CELLS - 2
+        if with_bars and total:
+            rows.append([*head, MARGIN, *_bar(parts, total, room)])
+            indent = _HEAD_CELLS + 1 if room >= 66 else 2
+            legend = _legend(parts, width - indent, estimated, keyed=True)
+            rows.append([blank(indent), *legend])
+        else:
+            rows.append([*head, MARGIN, *_legend(parts, room + 1, estimated, keyed=False)])
+    return [*rows, [MARGIN, *facts]][:height] if facts else rows[:height]
+
+
+def _own(usage: Usage | None, held_bytes: int | None) -> Parts:
+    if usage is None:
+        return {"server": held_bytes or 0}
+    return {"weights": usage.weight_bytes, "KV": usage.kv_bytes, "compute": usage.compute_bytes}
+
+
+def _sum(values: list[int | None]) -> int | None:
+    return sum(filter(None, values)) if values and None not in values else None
+
+
+def _vram(scene: Scene, memory: Memory) -> Pool | None:
+    used = _sum([gpu.vram_used_bytes for gpu in scene.gpus])
+    total = _sum([gpu.vram_total_bytes for gpu in scene.gpus])
+    parts = _own(memory.vram, memory.vram_held_bytes)
+    own_bytes = sum(parts.values())
+    if used is None or total is None:
+        return ("VRAM", None, None, parts) if own_bytes else None
+    parts["others" if own_bytes else "used"] = used - (memory.vram_held_bytes or own_bytes)
+    parts["free"] = _sum([gpu.vram_free_bytes for gpu in scene.gpus]) or total - used
+    return "VRAM", used, total, parts
+
+
+def _ram(scene: Scene, memory: Memory) -> Pool | None:
+    """The server's own use against its limit, or with no server the machine's."""
+    host = scene.frame.host
+    if host is None or host.ram_total_bytes is None:
+        return None
+    total, available = host.ram_total_bytes, host.ram_available_bytes
+    if scene.server is None:
+        if available is None:
+            return None
+        return "RAM", total - available, total, {"used": total - available, "free": available}
+    total = min(total, memory.limit_bytes or total)
+    return "RAM", memory.resident_bytes, total, _own(memory.ram, memory.resident_bytes)
+
+
+def _bar(parts: Parts, total: int, width: int) -> Row:
+    shown = {name: part for name, part in parts.items() if part > 0 and name != "free"}
+    scale = width / max(total, sum(shown.values()))
+    row, drawn, reached = [], 0, 0
+    for name, part in shown.items():
+        reached += part
+        glyph, ink = _FILLS[name]
+        row.append((glyph * (round(reached * scale) - drawn), ink))
+        drawn = round(reached * scale)
+    return [*row, (_FILLS["free"][0] * (width - drawn), FAINT)]
+
+
+def _legend(parts: Parts, width: int, estimated: bool, *, keyed: bool) -> Row:
+    """In the unit of the total, unless the parts are too small for it."""
+    in_gib = max(parts.values()) >= GIB
+    entries = []
+    for name, part in parts.items():
+        if part > 0:
+            glyph, ink = _FILLS[name]
+            mark = "~" if estimated and name in ("weights", "KV", "compute") else ""
+            amount = f"{part / GIB:.1f}" if in_gib else size(part)
+            key = [(glyph, ink), MARGIN] if keyed and name != "free" else []
+            entries.append([*key, (f"{name} ", FAINT), (mark + amount, PLAIN)])
+    return join(entries, width, GAP)
+
+
+def _placement(placement: Placement | None, memory: Memory) -> list[Span]:
+    notes = []
+    if placement and placement.gpu_layers is not None and placement.total_layers:
+        mark = "~" if placement.estimate else ""
+        notes.append(
+            (f"{mark}{placement.gpu_layers}/{placement.total_layers} layers on GPU", PLAIN)
+        )
+    if placement and placement.cpu_expert_layers:
+        notes.append((f"experts of {placement.cpu_expert_layers} on CPU", PLAIN))
+    return [*notes, optional(memory.claimed_gpu_share, "Ollama claims {:.0%} GPU".format)]
+
+
+def _facts(scene: Scene, memory: Memory) -> list[Span]:
+    host, server = scene.frame.host, scene.server
+    spilled = sum(gpu.spilled_bytes or 0 for gpu in scene.gpus)
+    available = host.ram_available_bytes if host and server else None
+    swapped = memory.swapped_bytes if server else host.swap_used_bytes if host else None
+    return [
+        optional(memory.limit_bytes, lambda limit: f"limit {size(limit)}"),
+        optional(memory.model_resident_share, "model file {:.0%} resident".format),
+        optional(
+            swapped or None, lambda amount: f"{size(amount)} swapped", WARNING if server else PLAIN
+        ),
+        optional(spilled or None, lambda amount: f"GPU maps {size(amount)} of RAM"),
+        optional(server.kv_used_share if server else None, "KV {:.0%} used".format),
+        optional(available, lambda amount: f"{size(amount)} RAM available"),
+    ]

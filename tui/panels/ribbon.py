@@ -1,0 +1,68 @@
+"""The two rows that frame the graphs: the phase ribbon above and the time scale below."""
+
+from itertools import groupby
+
+from spilltop.diagnosis.frame import SEVERITY_RANK, Phase
+from spilltop.tui.inks import FAINT, LEVEL_INKS, LEVEL_MARKS, PHASE_INKS, PLAIN
+from spilltop.tui.panels.graph import Axis
+from spilltop.tui.rows import Row
+from spilltop.tui.scene import Scene
+from spilltop.tui.series import PHASES
+
+_RESTING: dict[Phase | None, str] = {None: " ", "unknown": "?", "sleeping": "z", "idle": "·"}
+_TICK_STEPS_S = (15, 30, 60, 120, 300, 600, 1200, 1800)
+_TICK_SPACING = 14
+
+
+def phases(scene: Scene, axis: Axis) -> list[Phase | None]:
+    codes = scene.history.values(("server", scene.seat), "phase", axis.start, axis.stop)
+    if axis.column_s > 1:
+        codes = [_prevailing(chunk) for chunk in axis.chunks(codes)]
+    return [None if code < 0 else PHASES[int(code)] for code in codes]
+
+
+def _prevailing(codes: list[float]) -> float:
+    """A stall outweighs any work, and any work outweighs rest."""
+
+    def weight(code: float) -> tuple[bool, bool, bool, int]:
+        phase = None if code < 0 else PHASES[int(code)]
+        return phase == "stalled", phase not in _RESTING, code >= 0, codes.count(code)
+
+    return max(set(codes), key=weight)
+
+
+def ribbon(scene: Scene, axis: Axis, column_phases: list[Phase | None]) -> Row:
+    """A band for each stretch of work, named in capitals, or in lower case if it is inferred."""
+    inferred = axis.peaks(scene, [("server", scene.seat)], "inferred")
+    row: Row = []
+    for (phase, guessed), group in groupby(zip(column_phases, inferred, strict=True)):
+        width = len(list(group))
+        if phase is None or phase in _RESTING:
+            row.append((_RESTING[phase] * width, FAINT))
+            continue
+        name = f"~{phase}" if guessed > 0 else phase.upper()
+        text = name.center(width) if width >= len(name) else name.lstrip("~")[0].center(width)
+        row.append((text, f"reverse {PHASE_INKS[phase]}"))
+    return row
+
+
+def time_scale(scene: Scene, axis: Axis) -> Row:
+    """Times before the horizon, and a mark where each finding was raised."""
+    line = [(" ", PLAIN)] * axis.columns
+    step_s = next((s for s in _TICK_STEPS_S if s >= _TICK_SPACING * axis.column_s), 3600)
+    for ago_s in range(0, scene.horizon - axis.start, step_s):
+        text = f"-{ago_s} s" if step_s < 60 else f"-{ago_s // 60} min"
+        text = f"{text if ago_s else '' if scene.paused else 'now'}╵"
+        end = axis.column(scene.horizon - ago_s) + 1
+        if len(text) <= end <= axis.columns:
+            line[end - len(text) : end] = [(character, FAINT) for character in text]
+    raised = [
+        episode
+        for episode in scene.history.episodes
+        if axis.start <= episode.raised_second < axis.stop and episode.seat in (None, scene.seat)
+    ]
+    for episode in sorted(raised, key=lambda each: SEVERITY_RANK[each.finding.severity]):
+        severity = episode.finding.severity
+        line[axis.column(episode.raised_second)] = LEVEL_MARKS[severity], LEVEL_INKS[severity]
+    groups = groupby(line, key=lambda span: span[1])
+    return [("".join([text for text, _ in group]), ink) for ink, group in groups]

@@ -1,0 +1,141 @@
+"""Every meter on one time axis, under the phase ribbon."""
+
+from spilltop.diagnosis.frame import WORKING
+from spilltop.diagnosis.text import duration
+from spilltop.tui.figures import MISSING, optional
+from spilltop.tui.inks import ACCENT, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING
+from spilltop.tui.panels.graph import Axis, graph, runs_of
+from spilltop.tui.panels.lanes import ASIDE_CELLS, Lane, Lanes
+from spilltop.tui.panels.ribbon import phases, ribbon, time_scale
+from spilltop.tui.rows import Row, Span, blank, rule
+from spilltop.tui.scene import Scene
+
+_LABEL_CELLS = 9
+_FIGURE_CELLS = 11
+_SCALE_CELLS = 10
+_ASIDE_FROM_WIDTH = 56
+_SCALE_FROM_WIDTH = 100
+_MAX_LANE_ROWS = 8
+_TIME_SCALE_FROM_LANES = 9
+
+
+class Timeline:
+    def __init__(self, scene: Scene, width: int) -> None:
+        self._scene, self._width = scene, width
+        self._aside_cells = ASIDE_CELLS + 2 if width >= _ASIDE_FROM_WIDTH else 0
+        self._scale_cells = _SCALE_CELLS if width >= _SCALE_FROM_WIDTH else 0
+        self._left_cells = _LABEL_CELLS + _FIGURE_CELLS + self._aside_cells + self._scale_cells + 1
+        self._axis = Axis.of(scene, max(width - self._left_cells - 1, 1))
+        self._lanes = list(Lanes(scene, self._axis))
+        self._phases = phases(scene, self._axis)
+
+    def rows_for(self, rank: float) -> int:
+        """The height that shows every lane up to this rank."""
+        lanes = sum(lane.rank <= rank for lane in self._lanes)
+        return 1 + any(self._phases) + lanes
+
+    def rows(self, height: int) -> list[Row]:
+        scene, axis = self._scene, self._axis
+        rows = [rule("timeline", self._width, *self._notes())]
+        if any(self._phases):
+            rows.append(self._phase_cells() + ribbon(scene, axis, self._phases))
+        room = height - len(rows)
+        scaled = room > min(len(self._lanes), _TIME_SCALE_FROM_LANES)
+        phase_runs = runs_of(PHASE_INKS[phase or "unknown"] for phase in self._phases)
+        for lane, lane_rows in zip(self._lanes, self._heights(room - scaled), strict=True):
+            if lane_rows:
+                bars = graph(lane.values, lane.top, lane_rows, lane.runs or phase_runs)
+                rows += [
+                    self._lane_cells(lane, place, lane_rows) + self._with_cursor(row)
+                    for place, row in enumerate(bars)
+                ]
+        if scaled:
+            rows.append([blank(self._left_cells), *time_scale(scene, axis)])
+        return rows[:height]
+
+    def _heights(self, room: int) -> list[int]:
+        """One row each for as many lanes as fit. Spare rows are dealt out by weight."""
+        lanes = self._lanes
+        kept = sorted(range(len(lanes)), key=lambda n: lanes[n].rank)[: max(room, 0)]
+        heights = [int(n in kept) for n in range(len(lanes))]
+        for _ in range(room - len(kept)):
+            growing = [n for n in kept if heights[n] < _MAX_LANE_ROWS]
+            if growing:
+                heights[max(growing, key=lambda n: (lanes[n].weight + 0.4) / heights[n])] += 1
+        return heights
+
+    def _notes(self) -> list[Span]:
+        server, notes = self._scene.server, []
+        if server and server.phase in ("prefill", "mixed"):
+            ink = PHASE_INKS["prefill"]
+            share = server.prefill_progress
+            notes += [
+                optional(server.phase_elapsed_s, lambda s: f"{server.phase} {duration(s)}", ink),
+                optional(share, "{:.0%}".format, ink),
+                optional(server.prefill_left_s, lambda s: f"{duration(s)} left", ink),
+            ]
+        if server and server.phase_inferred:
+            notes.append((f"phase inferred from {server.phase_source}", FAINT))
+        if server:
+            if (server.busy_slots or 0) > 1:
+                notes.append((f"{server.busy_slots} of {server.slots or '?'} slots busy", PLAIN))
+            notes += [
+                optional(server.queued_requests or None, "{} queued".format, WARNING),
+                optional(server.preemptions_per_s or None, "{:.1f} preemptions/s".format, WARNING),
+            ]
+        if len(self._scene.gpus) > 1:
+            notes.append((f"busiest of {len(self._scene.gpus)} GPUs", FAINT))
+        span = duration(self._axis.stop - self._axis.start)
+        return [*notes, (span if self._scene.paused else f"last {span}", FAINT)]
+
+    def _phase_cells(self) -> Row:
+        server = self._scene.server
+        name, ink, aside = MISSING, FAINT, ""
+        if server:
+            name = ("~" if server.phase_inferred else "") + server.phase.upper()
+            ink = f"{STRONG} {PHASE_INKS[server.phase]}"
+            if server.phase_inferred:
+                aside = "inferred"
+            elif server.phase_elapsed_s is not None and server.phase in _TIMED_PHASES:
+                aside = f"for {duration(server.phase_elapsed_s)}"
+        row = self._cells("phase", (name, ink), [(aside, FAINT)])
+        return [*row, blank(self._scale_cells + 1)]
+
+    def _lane_cells(self, lane: Lane, place: int, height: int) -> Row:
+        """What stands to the left of one row of a lane's graph."""
+        if place == 0:
+            row = self._cells(lane.label, lane.figure, lane.aside)
+        else:
+            row = [blank(self._left_cells - self._scale_cells - 1)]
+        if not self._scale_cells:
+            return [*row, blank(1)]
+        scale = f"{lane.top_text} ┐" if place == 0 else "0 ┘" if place == height - 1 else "│"
+        scale = f"{lane.top_text} ╴" if height == 1 else scale
+        return [*row, (scale[-_SCALE_CELLS - 1 :].rjust(_SCALE_CELLS + 1), FAINT)]
+
+    def _cells(self, label: str, shown: Span, aside: Row) -> Row:
+        text, ink = shown
+        row = [
+            (f" {label}", PLAIN),
+            (text.rjust(_LABEL_CELLS + _FIGURE_CELLS - 1 - len(label)), ink),
+        ]
+        if self._aside_cells:
+            row += [blank(2), *aside, blank(ASIDE_CELLS - sum(len(text) for text, _ in aside))]
+        return row
+
+    def _with_cursor(self, row: Row) -> Row:
+        """While paused, a line runs through the graphs at the moment shown."""
+        if not self._scene.paused:
+            return row
+        column, marked = self._axis.column(self._scene.second), []
+        for text, ink in row:
+            if 0 <= column < len(text):
+                cursor = ("│", ACCENT) if text[column] in " _" else (text[column], STRONG)
+                marked += [(text[:column], ink), cursor, (text[column + 1 :], ink)]
+            else:
+                marked.append((text, ink))
+            column -= len(text)
+        return marked
+
+
+_TIMED_PHASES = WORKING | {"loading", "stalled"}

@@ -1,0 +1,132 @@
+"""A row of the screen, and the ways to cut, wrap and combine rows."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+
+from rich.cells import cell_len, chop_cells, set_cell_size
+
+from spilltop.diagnosis.text import plain
+from spilltop.tui.inks import FAINT, PLAIN, STRONG, Ink
+
+Span = tuple[str, Ink]
+Row = list[Span]
+
+MARGIN: Span = (" ", PLAIN)
+DOT: Span = (" · ", FAINT)
+GAP: Span = ("  ", PLAIN)
+
+
+def cells(text: str) -> int:
+    return len(text) if text.isascii() else cell_len(plain(text))
+
+
+def length(row: Row) -> int:
+    return cells("".join([text for text, _ in row]))
+
+
+def blank(width: int) -> Span:
+    return " " * width, PLAIN
+
+
+def clip(row: Row, width: int) -> Row:
+    """The row, ending in an ellipsis if it is too long."""
+    if length(row) <= width:
+        return row
+    clipped: Row = []
+    for text, ink in row if width > 0 else ():
+        if cells(text) >= width:
+            return [*clipped, (set_cell_size(plain(text), width - 1) + "…", ink)]
+        clipped.append((text, ink))
+        width -= cells(text)
+    return clipped
+
+
+def fit(row: Row, width: int) -> Row:
+    """The row at exactly this width."""
+    spare = width - length(row)
+    return [*row, blank(spare)] if spare >= 0 else clip(row, width)
+
+
+def spread(left: Row, right: Row, width: int) -> Row:
+    """Both ends of a row. The left one gives way."""
+    return fit(left, width - length(right)) + right
+
+
+def join(parts: Iterable[Span | Row], width: int, separator: Span = DOT) -> Row:
+    """The first part, and each later one that still fits. Empty parts are left out."""
+    row: Row = []
+    for part in parts:
+        spans = part if isinstance(part, list) else [part]
+        if not (needed := length(spans)):
+            continue
+        if row:
+            spans, needed = [separator, *spans], needed + len(separator[0])
+        if needed <= width or not row:
+            row += spans
+            width -= needed
+    return row
+
+
+def wrap(lead: Row, span: Span, width: int, limit: int | None = None) -> list[Row]:
+    """Text that hangs after `lead`, on at most `limit` rows."""
+    text, ink = span
+    indent = length(lead)
+    room = max(width - indent, 2)
+    lines = [""]
+    # A flag stays with its value, and a figure with its unit.
+    for word in re.findall(r"-[\w-]+ \d\S*|\S*\d (?:[GM]i?B|s\b|tok/s)\S*|\S+", plain(text)):
+        if lines[-1] and cells(lines[-1]) + 1 + cells(word) <= room:
+            lines[-1] += f" {word}"
+        else:
+            lines += chop_cells(word, room) if cells(word) > room else [word]
+    lines = lines[1:] or lines
+    if limit is not None and len(lines) > limit:
+        lines[max(limit, 1) - 1 :] = [" ".join(lines[max(limit, 1) - 1 :])]
+    leads = [lead] + [[blank(indent)]] * len(lines)
+    return [clip([*head, (line, ink)], width) for head, line in zip(leads, lines, strict=False)]
+
+
+def rule(title: str, width: int, *notes: Span) -> Row:
+    """The line that opens a panel, with as many of its notes as fit."""
+    left: Row = [("─ ", FAINT), (title, STRONG), MARGIN]
+    room = width - length(left) - 4
+    right = clip(join(notes, room), room)
+    if right:
+        right = [MARGIN, *right, (" ─", FAINT)]
+    return [*left, ("─" * (width - length(left) - length(right)), FAINT), *right]
+
+
+def gauge(share: float, width: int, ink: Ink) -> Row:
+    filled = round(min(max(share, 0), 1) * width)
+    return [("━" * filled, ink), ("─" * (width - filled), FAINT)]
+
+
+def beside(columns: Sequence[list[Row]], width: int) -> list[Row]:
+    """Columns of this width, two cells apart."""
+    nothing: Row = []
+    return [
+        [span for part in parts[:-1] for span in (*fit(part, width), GAP)] + clip(parts[-1], width)
+        for parts in zip_longest(*columns, fillvalue=nothing)
+    ]
+
+
+def table(lines: Sequence[Row], width: int, shed: Sequence[int] = (), left: int = 1) -> list[Row]:
+    """Aligns lines that hold one span a column, the first `left` of them to the left.
+
+    When they are too wide, the columns in `shed` are dropped in that order.
+    """
+    widths = [max(cells(text) for text, _ in column) for column in zip(*lines, strict=True)]
+    for column in shed:
+        if sum(each + 2 for each in widths if each) > width:
+            widths[column] = 0
+    rows = []
+    for line in lines:
+        row: Row = []
+        for column, ((text, ink), room) in enumerate(zip(line, widths, strict=True)):
+            if room:
+                padding = " " * (room - cells(text))
+                text = text + padding if column < left else padding + text
+                row.append((("  " if row else " ") + text, ink))
+        rows.append(row)
+    return rows

@@ -1,0 +1,39 @@
+"""What a panel draws from: one moment, one of its servers, and the history around it."""
+
+from dataclasses import dataclass
+
+from spilltop.diagnosis.frame import Finding, Frame, GpuFrame, ServerFrame, Verdict
+from spilltop.tui.history import History
+
+
+@dataclass(frozen=True)
+class Scene:
+    history: History
+    frame: Frame
+    server: ServerFrame | None
+    seat: int
+    """The server's, or that of the one last shown while there is none."""
+    second: int
+    """The moment shown."""
+    horizon: int
+    """The last second that the timeline may show."""
+    paused: bool
+    column_s: int
+    """The time that one column of a graph spans."""
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.server.verdict if self.server else self.frame.verdict
+
+    @property
+    def finding(self) -> Finding | None:
+        """The one that the verdict names."""
+        named = [each for each in self.frame.findings if each.id == self.verdict.finding_id]
+        own = [each for each in named if self.server and each.pid == self.server.pid]
+        return next(iter(own + named), None)
+
+    @property
+    def gpus(self) -> list[GpuFrame]:
+        """Those that the server uses, or else all of them."""
+        used = self.server.gpu_indices if self.server else ()
+        return [gpu for gpu in self.frame.gpus if gpu.index in used] or list(self.frame.gpus)

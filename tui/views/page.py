@@ -1,0 +1,17 @@
+"""What every view gives."""
+
+from dataclasses import dataclass, field
+
+from spilltop.tui.rows import Row
+
+
+@dataclass
+class Page:
+    title: str
+    rows: list[Row]
+    heading: list[Row] = field(default_factory=list)
+    """Stays in place while the rows scroll."""
+    from_end: bool = False
+    """Whether it opens on its last rows, and follows them as they come."""
+    selected: int | None = None
+    """The row that has to stay in sight."""
