@@ -8,9 +8,10 @@ from typing import Literal
 
 from spilltop.probes.profilers.perf import PerfSampler
 from spilltop.probes.profilers.py_spy import PySpySampler
-from spilltop.probes.profilers.sampler import Sampler, Unavailable
+from spilltop.probes.profilers.sampler import Sampler
 from spilltop.probes.readings.profile import HardwareCounters, Hit, Profile
 from spilltop.probes.readings.source import SourceState, SourceStatus
+from spilltop.probes.unavailable import Unavailable
 
 COLLECT_EVERY_S = 0.3
 LINGER_S = 1.0
@@ -65,7 +66,7 @@ class Profiler:
                     self._sample(sampler)
                 continue
             except Unavailable as trouble:
-                self._report(trouble.state, trouble.detail, trouble.remedy)
+                self._status = trouble.status(self._tool, self._pid)
             except Exception as error:  # such as no more processes; the next try may work
                 self._report("failed", f"{type(error).__name__}: {error}")
             finally:
@@ -92,5 +93,5 @@ class Profiler:
     def _await_work(self, timeout_s: float | None) -> bool:
         return self._working.wait(timeout_s) and not self._closed.is_set()
 
-    def _report(self, state: SourceState, detail: str = "", remedy: str = "") -> None:
-        self._status = SourceStatus(self._tool, state, detail, remedy, self._pid)
+    def _report(self, state: SourceState, detail: str = "") -> None:
+        self._status = SourceStatus(self._tool, state, detail, pid=self._pid)

@@ -16,8 +16,9 @@ from spilltop.probes.files import read_link
 from spilltop.probes.privilege import is_root
 from spilltop.probes.profilers.perf_setup import ENVIRONMENT, explain_exit, find_perf
 from spilltop.probes.profilers.perf_stat import PerfStat, has_hardware_counters
-from spilltop.probes.profilers.sampler import LONGEST_NAME, Unavailable
+from spilltop.probes.profilers.sampler import LONGEST_NAME
 from spilltop.probes.readings.profile import KERNEL, NO_SYMBOL, HardwareCounters, Hit
+from spilltop.probes.unavailable import Unavailable
 
 # For each busy thread. Odd rates do not fall into step with periodic work.
 FASTEST_HZ = 49

@@ -13,8 +13,9 @@ from pathlib import Path
 from spilltop.probes.children import Child
 from spilltop.probes.files import read_int
 from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
-from spilltop.probes.profilers.sampler import LONGEST_NAME, Unavailable, stopped
+from spilltop.probes.profilers.sampler import LONGEST_NAME, stopped
 from spilltop.probes.readings.profile import HardwareCounters, Hit
+from spilltop.probes.unavailable import Unavailable
 
 SPELL_S = 2
 OVERDUE_S = 20.0

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from spilltop.probes.readings.profile import HardwareCounters, Hit
-from spilltop.probes.readings.source import SourceState
+from spilltop.probes.unavailable import Unavailable
 
 LONGEST_NAME = 200
 """Symbols are cut here: a C++ template's name can run to kilobytes."""
@@ -21,16 +21,6 @@ class Sampler(Protocol):
         """Cost nothing until the next `collect`."""
 
     def close(self) -> None: ...
-
-
-class Unavailable(Exception):
-    """Why a tool gives no samples, and what would cure that."""
-
-    def __init__(self, state: SourceState, detail: str, remedy: str = "") -> None:
-        super().__init__(detail)
-        self.state = state
-        self.detail = detail
-        self.remedy = remedy
 
 
 def stopped(tool: str, errors: str, remedy: str) -> Unavailable:

@@ -4,11 +4,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-Notice = Literal["no-gpu-support", "gpu-init-failed", "driver-too-old", "no-kernel-image"]
+Notice = Literal[
+    "no-gpu-support", "no-gpu-found", "gpu-init-failed", "driver-too-old", "no-kernel-image"
+]
+"""`no-gpu-found` is all that current builds and Ollama say, whether build or driver is at fault."""
+BufferKind = Literal["weights", "kv", "compute"]
 
 
 class Buffer(Struct, frozen=True):
-    kind: Literal["weights", "kv", "compute"]
+    kind: BufferKind
     """A recurrent state counts as `kv`."""
     device: str
     size_bytes: int
@@ -50,6 +54,7 @@ class LoggedRequest(Struct, frozen=True):
     cached_tokens: int | None = None
     prefilled_tokens: int | None = None
     prefill_progress: float | None = None
+    """The share of the whole prompt that is done, cached tokens included."""
     prefill_s: float | None = None
     """The time that `prefilled_tokens` took."""
     decoded_tokens: int | None = None

@@ -1,0 +1,95 @@
+"""Follows one server's log apart from the tick, and keeps only the facts in it."""
+
+import threading
+import time
+from collections import deque
+from contextlib import closing
+from pathlib import Path
+
+from spilltop.probes.logs.feed import Feed
+from spilltop.probes.logs.origin import open_feed, port_of
+from spilltop.probes.logs.parser import LogParser
+from spilltop.probes.privilege import rerun_as_root
+from spilltop.probes.readings.log import Load, Log, LoggedRequest
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.unavailable import Unavailable
+
+POLL_EVERY_S = 0.5
+FIRST_RETRY_S = 1.0
+LONGEST_RETRY_S = 60.0
+STALE_AFTER_S = 10.0
+
+_MOST_UNREAD_REQUESTS = 1024
+_CLOSING_S = 0.3
+
+
+class LogProbe:
+    """Reads `path` if one is given, and otherwise finds where the process's output goes."""
+
+    def __init__(self, pid: int | None, path: Path | None) -> None:
+        self._pid = pid
+        self._path = path
+        self._load: Load | None = None
+        self._requests: deque[LoggedRequest] = deque(maxlen=_MOST_UNREAD_REQUESTS)
+        self._status = SourceStatus("log", "waiting", "looking for it", pid=pid)
+        self._polled_at = time.monotonic()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="log", daemon=True)
+        self._thread.start()
+
+    def read(self) -> Log | None:
+        """None until a log has been found. Its `load` stays the same object while unchanged."""
+        if self._load is None:
+            return None
+        unread = (self._requests.popleft() for _ in range(len(self._requests)))
+        return Log(self._load, tuple({request.task: request for request in unread}.values()))
+
+    def status(self) -> SourceStatus:
+        if self._status.state == "ok" and time.monotonic() - self._polled_at > STALE_AFTER_S:
+            return SourceStatus("log", "stale", f"{self._status.detail} hangs", pid=self._pid)
+        return self._status
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(_CLOSING_S)
+
+    def _run(self) -> None:
+        retry_s = FIRST_RETRY_S
+        while True:
+            try:
+                with closing(open_feed(self._pid, self._path)) as feed:
+                    self._follow(feed)
+            except Exception as error:  # a broken source must not take the others with it
+                retry_s = FIRST_RETRY_S if self._status.state == "ok" else retry_s
+                self._status = _explain(error).status("log", self._pid)
+            if self._closed.wait(retry_s):
+                return
+            retry_s = min(2 * retry_s, LONGEST_RETRY_S)
+
+    def _follow(self, feed: Feed) -> None:
+        parser = LogParser(port_of(self._pid) if self._pid else None)
+        parser.feed(feed.backlog())
+        parser.take_requests()  # they are history
+        self._publish(parser)
+        self._status = SourceStatus("log", "ok", feed.description, pid=self._pid)
+        while not self._closed.wait(POLL_EVERY_S):
+            if text := feed.news():
+                parser.feed(text)
+                self._publish(parser)
+            self._polled_at = time.monotonic()
+
+    def _publish(self, parser: LogParser) -> None:
+        self._polled_at = time.monotonic()
+        self._requests.extend(parser.take_requests())
+        if (load := parser.load()) != self._load:
+            self._load = load
+
+
+def _explain(error: Exception) -> Unavailable:
+    if isinstance(error, Unavailable):
+        return error
+    if isinstance(error, PermissionError):
+        return Unavailable("denied", "the log may not be read", rerun_as_root())
+    if isinstance(error, FileNotFoundError):
+        return Unavailable("missing", f"{error.filename!r} does not exist", "spilltop --log FILE")
+    return Unavailable("failed", f"{type(error).__name__}: {error}")

@@ -1,0 +1,24 @@
+"""What a file, a tmux pane and the journal have in common."""
+
+from typing import Protocol
+
+from spilltop.probes.files import read_counters
+
+
+class Feed(Protocol):
+    """Its constructor and methods may block, and raise Unavailable or OSError."""
+
+    description: str
+
+    def backlog(self) -> str:
+        """What the server wrote before now, or the part around its load. Called once, first."""
+
+    def news(self) -> str:
+        """The whole lines written since the last call."""
+
+    def close(self) -> None: ...
+
+
+def written_bytes(pid: int) -> int | None:
+    """All that a process has ever written. Text further back in its log is not its own."""
+    return read_counters(f"/proc/{pid}/io", "wchar").get("wchar")

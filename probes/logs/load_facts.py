@@ -1,0 +1,165 @@
+"""What one run of a server logs about its build, its devices and its model."""
+
+import re
+
+from msgspec.structs import replace
+
+from spilltop.probes.logs.lines import DECIMAL, to_float
+from spilltop.probes.readings.log import Buffer, BufferKind, Load, LoggedDevice, Notice
+
+MOST_ENTRIES = 256
+"""Of buffers, and of devices. Sixteen GPUs need about sixty."""
+
+_MIB = 1 << 20
+_UNITS = {"B": 1, "KiB": 1 << 10, "MiB": _MIB, "MB": _MIB, "GiB": 1 << 30, "TiB": 1 << 40}
+_SIZE = rf"(?P<size>{DECIMAL}) (?P<unit>{'|'.join(_UNITS)})"
+_DEVICE = r"(?P<device>[^\s\"]{1,80})"
+_IN_RAM = re.compile(r"CPU|AMX|BLAS|Host|.*_Host")
+_KINDS: dict[str, BufferKind] = {
+    "model": "weights",
+    "KV": "kv",
+    "RS": "kv",
+    "compute": "compute",
+    "model weights": "weights",
+    "kv cache": "kv",
+    "compute graph": "compute",
+}
+_NOTICES: dict[Notice, re.Pattern[str]] = {
+    "no-gpu-support": re.compile(r"warning: not compiled with GPU offload support"),
+    "no-gpu-found": re.compile(r"warning: no usable GPU found"),
+    "gpu-init-failed": re.compile(r"ggml_cuda_init: failed to initialize"),
+    "driver-too-old": re.compile(r"(ggml_cuda_init|CUDA error): .*driver version is insufficient"),
+    "no-kernel-image": re.compile(
+        r"(CUDA|ROCm) error: (no kernel image is available|invalid device function)"
+        r"|\S+: ERROR: CUDA kernel \S+ has no device code"
+    ),
+}
+
+_SERVER_LOADS = re.compile(r"loading model '")
+_DRAFT_LOADS = re.compile(r"(\w+: )?loading draft model")
+_TENSORS_LOAD = re.compile(r"load_tensors: loading model tensors|llm_load_tensors: ggml ctx size")
+_OLLAMA_COMMITS = re.compile(r'msg=load request="{Operation:commit .*FlashAttention:(?P<state>\w+)')
+_LAYERS = re.compile(r'(?:\w+: |msg=")offloaded (\d{1,5})/(\d{1,5}) layers to GPU')
+_BUFFER = re.compile(
+    rf"(?P<logger>\w{{1,80}}): +{_DEVICE} +((?P<kind>model|KV|RS|compute) )?buffer size = +{_SIZE}"
+)
+_OLLAMA_BUFFER = re.compile(
+    r'(?P<logger>msg)="(?P<kind>model weights|kv cache|compute graph)"'
+    rf' device={_DEVICE} size="{_SIZE}'
+)
+_DEVICE_LISTED = re.compile(
+    r"- (?P<device>\w{1,40}) *: (?P<about>.{1,200})"
+    r" \((?P<total>\d{1,9}) MiB, (?P<free>\d{1,9}) MiB free"
+)
+_DEVICE_USED = re.compile(
+    rf"\w+: using device {_DEVICE} \((?P<about>.{{1,200}}?)\)"
+    r"( \([\w:. ]+\))? - (?P<free>\d{1,9}) MiB free"
+)
+_FLASH_ATTENTION = re.compile(
+    r"\w+: (flash_attn += |Flash Attention ([\w ]+, set to )?)(?P<state>[01]|auto|(en|dis)abled)$"
+)
+_SYSTEM_INFO = re.compile(r"system_info: |(CUDA|CPU) : \w+ = ")
+
+
+class LoadFacts:
+    def __init__(self) -> None:
+        self._load = Load()
+        self._sizes: dict[tuple[BufferKind, str, str], int] = {}
+        """By kind, device, and the function that logged it."""
+        self._devices: dict[str, LoggedDevice] = {}
+        self._in_draft_model = False
+
+    @property
+    def has_weights(self) -> bool:
+        """A `--fit` trial logs a whole load, but with empty weight buffers."""
+        return any(kind == "weights" and size for (kind, _, _), size in self._sizes.items())
+
+    def load(self) -> Load:
+        load = replace(self._load, devices=tuple(self._devices.values()))
+        if not self.has_weights:
+            return replace(load, offloaded_layers=None, total_layers=None)
+        buffers = tuple(
+            Buffer(kind, device, size, on_gpu=not _IN_RAM.match(device))
+            for (kind, device, _), size in self._sizes.items()
+        )
+        return replace(load, buffers=buffers)
+
+    def add(self, message: str) -> None:
+        for notice, pattern in _NOTICES.items():
+            if pattern.match(message):
+                self.notice(notice)
+        if _SERVER_LOADS.match(message):
+            self._in_draft_model = False
+            self._forget_placement()
+        elif _DRAFT_LOADS.match(message):
+            self._in_draft_model = self.has_weights
+        elif not self._in_draft_model:
+            self._add_for_main_model(message)
+
+    def notice(self, notice: Notice) -> None:
+        if notice not in self._load.notices:
+            self._load = replace(self._load, notices=(*self._load.notices, notice))
+
+    def _add_for_main_model(self, message: str) -> None:
+        if _TENSORS_LOAD.match(message):
+            self._forget_placement()
+        elif found := _OLLAMA_COMMITS.match(message):
+            self._forget_placement()  # the sizes that it logged before this were a plan
+            self._flash_attention(found["state"])
+        elif found := _LAYERS.match(message):
+            self._layers(*map(int, found.groups()))
+        elif found := _BUFFER.match(message) or _OLLAMA_BUFFER.match(message):
+            self._buffer(found)
+        elif found := _DEVICE_LISTED.match(message) or _DEVICE_USED.match(message):
+            self._device(found)
+        elif found := _FLASH_ATTENTION.match(message):
+            self._flash_attention(found["state"])
+        elif _SYSTEM_INFO.match(message):
+            self._system_info(message)
+        elif message.startswith("msg=system "):
+            features = re.findall(r"\bCPU\.\d+\.(\w{1,30})=1\b", message)
+            self._build(features, message.partition("CUDA.0.ARCHS=")[2])
+
+    def _forget_placement(self) -> None:
+        self._sizes.clear()
+        self._load = replace(self._load, offloaded_layers=None, total_layers=None)
+
+    def _layers(self, offloaded: int, total: int) -> None:
+        if offloaded <= total:
+            self._load = replace(self._load, offloaded_layers=offloaded, total_layers=total)
+
+    def _buffer(self, found: re.Match[str]) -> None:
+        kind = _KINDS[found["kind"] or "model"]
+        key = (kind, found["device"], found["logger"])
+        size = round(to_float(found["size"]) * _UNITS[found["unit"]])
+        if key in self._sizes or len(self._sizes) < MOST_ENTRIES:
+            # Weights and caches come in parts; a compute buffer is logged at every reservation.
+            earlier = self._sizes.get(key, 0)
+            in_parts = kind != "compute" and found["logger"] != "msg"
+            self._sizes[key] = min(earlier + size if in_parts else max(earlier, size), 1 << 60)
+
+    def _device(self, found: re.Match[str]) -> None:
+        name, total = found["device"], found.groupdict().get("total")
+        if not _IN_RAM.match(name) and len(self._devices) < MOST_ENTRIES:
+            total_bytes = int(total) * _MIB if total else None
+            device = LoggedDevice(name, found["about"], total_bytes, int(found["free"]) * _MIB)
+            self._devices.setdefault(name, device)
+
+    def _flash_attention(self, state: str) -> None:
+        enabled = None if state.lower() == "auto" else state.lower() in ("1", "enabled", "true")
+        self._load = replace(self._load, flash_attention=enabled)
+
+    def _system_info(self, message: str) -> None:
+        """`CUDA : ARCHS = 860 | CPU : AVX2 = 1 | ...`; the oldest builds name no back ends."""
+        _, *sections = re.split(r"(\w+) : ", message)
+        by_backend = dict(zip(sections[::2], sections[1::2], strict=True)) or {"CPU": message}
+        features = re.findall(r"\b([A-Z]\w{1,30}) = 1\b", by_backend.get("CPU", ""))
+        self._build(features, by_backend.get("CUDA", "").partition("ARCHS = ")[2])
+
+    def _build(self, features: list[str], architectures: str) -> None:
+        listed = re.findall(r"\d{3,4}", architectures.partition(" ")[0])
+        self._load = replace(
+            self._load,
+            cpu_features=tuple(dict.fromkeys(features)) or None,
+            cuda_architectures=tuple(map(int, listed)) or None,
+        )

@@ -1,0 +1,104 @@
+"""Finds where a process's output ends up."""
+
+import os
+import re
+import stat
+from pathlib import Path
+
+import psutil
+
+from spilltop.probes.files import list_names, read_counters, read_link, read_text
+from spilltop.probes.logs.feed import Feed
+from spilltop.probes.logs.file import FileFeed
+from spilltop.probes.logs.journal import JournalFeed
+from spilltop.probes.logs.tmux import PaneFeed, find_pane
+from spilltop.probes.privilege import rerun_as_root
+from spilltop.probes.unavailable import Unavailable
+
+_STDOUT, _STDERR, _FIRST_FILE = 1, 2, 3
+_RELAYING_MANAGERS = ("ollama", "llama-server", "llama", "llama-swap")
+_MOST_RELAYS = 3
+_REDIRECT = "start the server with 2>server.log, or in tmux"
+
+
+def open_feed(pid: int | None, path: Path | None) -> Feed:
+    started_time = psutil.Process(pid).create_time() if pid else 0.0
+    if path:
+        writer = pid if pid and _is_output_of(pid, path) else None
+        return FileFeed(path, _printable(path), started_time, writer)
+    if pid is None:
+        raise Unavailable("missing", "the server is on another machine", "spilltop --log FILE")
+    if list_names(f"/proc/{pid}/fd") is None:
+        if read_text(f"/proc/{pid}/cgroup").rstrip().endswith(".service"):
+            return JournalFeed(_with_parent(pid), started_time)
+        raise Unavailable("denied", "the process belongs to another user", rerun_as_root())
+    descriptor = _STDOUT if "--log-jsonl" in _words(pid, "cmdline") else _STDERR
+    return _follow(pid, descriptor, started_time, _MOST_RELAYS)
+
+
+def port_of(pid: int) -> int | None:
+    """Where the command line gives one, as that of a manager's child always does."""
+    ports = re.findall(r"\0--port[\0=](\d{1,5})\0", read_text(f"/proc/{pid}/cmdline"))
+    return int(ports[-1]) or None if ports else None
+
+
+def _follow(pid: int, descriptor: int, started_time: float, relays_left: int) -> Feed:
+    output = Path(f"/proc/{pid}/fd/{descriptor}")
+    mode, target = output.stat().st_mode, read_link(output) or ""
+    if stat.S_ISREG(mode):
+        return FileFeed(output, target, started_time, pid)
+    if stat.S_ISSOCK(mode) and _variable(pid, "JOURNAL_STREAM"):
+        return JournalFeed(_with_parent(pid), started_time)
+    if stat.S_ISFIFO(mode) and relays_left and (relay := _find_relay(pid, target)):
+        return _follow(*relay, started_time, relays_left - 1)
+    if target.startswith("/dev/pts/"):
+        if pane := find_pane(output, (_variable(pid, "TMUX"), os.environ.get("TMUX"))):
+            return PaneFeed(*pane, pid)
+        raise Unavailable("missing", "the server prints to a terminal outside your tmux", _REDIRECT)
+    raise Unavailable("missing", f"the server prints to {target.partition(':')[0]}", _REDIRECT)
+
+
+def _find_relay(pid: int, pipe: str) -> tuple[int, int] | None:
+    """The process that reads `pipe` and passes it on, and the descriptor that it writes to."""
+    parent = _parent(pid)
+    for sibling in map(int, read_text(f"/proc/{parent}/task/{parent}/children").split()):
+        if read_link(f"/proc/{sibling}/fd/0") == pipe and _name(sibling) == "tee":
+            to_file = Path(f"/proc/{sibling}/fd/{_FIRST_FILE}").is_file()
+            return sibling, _FIRST_FILE if to_file else _STDOUT
+    if _name(parent) in _RELAYING_MANAGERS:
+        return parent, _STDERR if _name(parent) == "ollama" else _STDOUT
+    return None
+
+
+def _is_output_of(pid: int, path: Path) -> bool:
+    try:
+        return path.samefile(f"/proc/{pid}/fd/{_STDERR}")
+    except OSError:
+        return False
+
+
+def _with_parent(pid: int) -> list[int]:
+    """The journal files a line under the process that passed it on."""
+    parent = _parent(pid)
+    return [pid] if _name(parent) in ("systemd", "") else [pid, parent]
+
+
+def _parent(pid: int) -> int:
+    return read_counters(f"/proc/{pid}/status", "PPid").get("PPid", 0)
+
+
+def _name(pid: int) -> str:
+    return read_text(f"/proc/{pid}/comm").strip()
+
+
+def _words(pid: int, file: str) -> list[str]:
+    return read_text(f"/proc/{pid}/{file}").split("\0")
+
+
+def _variable(pid: int, name: str) -> str | None:
+    settings = (word.partition("=") for word in _words(pid, "environ"))
+    return next((value for key, _, value in settings if key == name), None)
+
+
+def _printable(path: Path) -> str:
+    return os.fsencode(path).decode(errors="replace")

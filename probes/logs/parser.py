@@ -1,0 +1,86 @@
+"""Picks one server's run out of a log that may hold earlier runs and other servers."""
+
+import re
+
+from spilltop.probes.logs.lines import unwrap
+from spilltop.probes.logs.load_facts import LoadFacts
+from spilltop.probes.logs.request_facts import RequestFacts
+from spilltop.probes.readings.log import Load, LoggedRequest
+
+# The first or last words of a run, and a shell's echo of the command that starts one.
+_BETWEEN_RUNS = re.compile(
+    r"build: \d+ \(|\w+: (build \d+ \(|verbosity = )|initializing \.\.\.|ggml_cuda_init: "
+    r"|warning: (no usable GPU|not compiled with GPU)|(\S+ )?cleaning up before exit"
+    r"|[^\"']{0,200}\bllama-server +-\w"
+)
+_LISTENING = re.compile(r"(?:main: )?(?:server is )?listening on https?://\S+:(\d{1,5})\b")
+_OLLAMA_STARTS_RUNNER = re.compile(r'msg="starting [\w -]+" cmd=".*--model .*--port (\d{1,5})\b')
+_OLLAMA_FINDS_DEVICE = re.compile(r'msg="inference compute" .*\blibrary=(\w+)')
+_OLLAMA_HAS_SEVERAL = re.compile(r'msg="loaded runners" count=(?!1$)\d')
+
+
+class LogParser:
+    """`port` is the server's own. Without it, the latest run in the log is taken."""
+
+    def __init__(self, port: int | None = None) -> None:
+        self._port = port
+        self._run = LoadFacts()
+        self._requests = RequestFacts()
+        self._our_run: LoadFacts | None = None
+        """The latest that named our port."""
+        self._foreign = False
+        self._served = False
+        self._shared = False
+        """Another server writes here too, and request lines do not say whose they are."""
+        self._behind_router = False
+        self._under_ollama = False
+        self._ollama_lacks_gpu = False
+
+    def feed(self, text: str) -> None:
+        for line in text.split("\n"):
+            port, messages = unwrap(line)
+            if port is not None and port == self._port:
+                self._behind_router = True
+            elif self._behind_router or (port is not None and self._port is not None):
+                continue
+            for message in messages:
+                if not self._requests.add(message):
+                    self._follow_runs(message)
+                    self._run.add(message)
+
+    def load(self) -> Load:
+        run = self._our_run if self._foreign else self._run
+        return run.load() if run else Load()
+
+    def take_requests(self) -> list[LoggedRequest]:
+        """Those that the log has added to since the last call."""
+        changed = self._requests.take_changed()
+        return [] if self._foreign or self._shared else changed
+
+    def _follow_runs(self, message: str) -> None:
+        if found := _OLLAMA_STARTS_RUNNER.match(message):
+            self._under_ollama = True
+            self._begin_run()
+            self._name_port(int(found[1]))
+            if self._ollama_lacks_gpu:
+                self._run.notice("no-gpu-found")
+        elif found := _OLLAMA_FINDS_DEVICE.match(message):
+            self._ollama_lacks_gpu = found[1] == "cpu"
+        elif _OLLAMA_HAS_SEVERAL.match(message):
+            self._shared = True
+        elif self._under_ollama:
+            return  # only Ollama's own lines divide its runners
+        elif found := _LISTENING.match(message):
+            self._served = True
+            self._name_port(int(found[1]))
+        elif _BETWEEN_RUNS.match(message) and (self._served or self._run.has_weights):
+            self._begin_run()
+
+    def _begin_run(self) -> None:
+        self._run, self._requests = LoadFacts(), RequestFacts()
+        self._foreign = self._served = self._shared = False
+
+    def _name_port(self, port: int) -> None:
+        self._foreign = self._port not in (None, port)
+        if not self._foreign:
+            self._our_run = self._run
