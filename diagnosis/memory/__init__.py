@@ -1,0 +1,1 @@
+"""Where a model's memory is, and what would fit. See docs/memory.md."""

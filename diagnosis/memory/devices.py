@@ -1,0 +1,116 @@
+"""Which GPUs a server uses, and how much of them it holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from spilltop.diagnosis.text import GIB, MIB
+from spilltop.probes.readings.gpu import Gpu, GpuProcess
+from spilltop.probes.readings.sample import Server
+
+DRIVER_BYTES = 300 * MIB
+"""About what a process holds on a GPU before it has loaded anything."""
+IDLE_CARD_BYTES = GIB
+"""The most that an idle card shows as used with no process to account for it."""
+
+_BACKEND_MARKS = {
+    "CUDA": ("ggml-cuda", "libcublas"),
+    "ROCm": ("ggml-hip", "libamdhip"),
+    "SYCL": ("ggml-sycl",),
+    "Vulkan": ("ggml-vulkan", "libvulkan"),
+    "OpenCL": ("ggml-opencl",),
+}
+
+
+@dataclass(frozen=True)
+class Holding:
+    """A server's share of one GPU."""
+
+    gpu: Gpu
+    process: GpuProcess | None
+    """None where the driver does not list the server under the pid that we know."""
+
+    @property
+    def held_bytes(self) -> int | None:
+        if self.process is None or self.process.vram_bytes is None:
+            return None
+        borrowed = self.process.spilled_bytes if self.gpu.card.unified else 0
+        return self.process.vram_bytes + (borrowed or 0)
+
+    @property
+    def at_most_bytes(self) -> int | None:
+        return self.gpu.vram_used_bytes if self.held_bytes is None else self.held_bytes
+
+
+def holdings_of(server: Server, gpus: Sequence[Gpu], *, proven: bool) -> tuple[Holding, ...]:
+    """The GPUs that the server uses, or may. `proven`: its weights are known to be on a device."""
+    pid = server.launch.pid
+    if pid is None:
+        return ()
+    listed = [Holding(gpu, p) for gpu in gpus for p in gpu.processes or () if p.pid == pid]
+    if listed:
+        # CUDA opens every card that it can see, even those that -sm none leaves empty.
+        token = min(2 * DRIVER_BYTES, max(h.held_bytes or 0 for h in listed) // 4)
+        return tuple(h for h in listed if h.held_bytes is None or h.held_bytes >= token)
+    has_workers = server.launch.kind in ("vllm", "process")
+    if not proven and not has_workers and _opened_no_device(server):
+        return ()
+    suspects = [gpu for gpu in gpus if _has_unknown_user(gpu)]
+    if not suspects and (proven or server.launch.kind == "vllm"):
+        suspects = [gpu for gpu in gpus if (gpu.vram_used_bytes or 0) >= IDLE_CARD_BYTES]
+    return tuple(Holding(gpu, None) for gpu in suspects)
+
+
+def uses_no_gpu(server: Server, gpus: Sequence[Gpu], holdings: Sequence[Holding]) -> bool:
+    """Whether that is certain, as far as the process and the drivers show."""
+    if holdings or server.launch.pid is None or "--rpc" in server.launch.flags:
+        return False
+    return _opened_no_device(server) or bool(gpus)
+
+
+def built_backend(server: Server) -> str | None:
+    """The GPU backend that the process has loaded, whether it uses it or not."""
+    return _backend_in(server.image.libraries) if server.image else None
+
+
+def used_backend(server: Server) -> str | None:
+    """The one that holds the weights, given that one does."""
+    for buffer in server.log.load.buffers if server.log else ():
+        for name in (*_BACKEND_MARKS, "RPC"):
+            if buffer.on_gpu and buffer.device.startswith(name):
+                return name
+    return built_backend(server) or ("RPC" if "--rpc" in server.launch.flags else None)
+
+
+def others_on(holding: Holding) -> list[GpuProcess]:
+    """The other processes with memory on that GPU, largest first."""
+    others = (p for p in holding.gpu.processes or () if p is not holding.process and p.vram_bytes)
+    return sorted(others, key=lambda process: -(process.vram_bytes or 0))
+
+
+@lru_cache(maxsize=16)
+def _backend_in(libraries: tuple[str, ...]) -> str | None:
+    names = " ".join(libraries)
+    return next((b for b, marks in _BACKEND_MARKS.items() if any(m in names for m in marks)), None)
+
+
+def _opened_no_device(server: Server) -> bool:
+    if server.image is None or server.image.devices != ():
+        return False
+    # A software Vulkan device has no node, and llama.cpp takes one only when told to.
+    named = (server.launch.environment or {}).get("GGML_VK_VISIBLE_DEVICES")
+    return not (named and built_backend(server) == "Vulkan")
+
+
+def _has_unknown_user(gpu: Gpu) -> bool:
+    """In a container or under WSL, the driver's pids are not ours, or it lists none."""
+    if gpu.state == "suspended":
+        return False
+    if gpu.processes is None:
+        return gpu.vram_used_bytes is None or gpu.vram_used_bytes >= DRIVER_BYTES
+    if any(p.name is None and (p.vram_bytes or GIB) >= DRIVER_BYTES for p in gpu.processes):
+        return True
+    if gpu.card.unified:  # Its used memory is the whole system's.
+        return False
+    named = sum(process.vram_bytes or 0 for process in gpu.processes)
+    return (gpu.vram_used_bytes or 0) - named >= IDLE_CARD_BYTES

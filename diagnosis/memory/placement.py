@@ -1,0 +1,207 @@
+"""Works out where the weights are, from the best evidence at hand.
+
+The log settles it. Without one, the mapping strikes out splits, often all but one. Among those that
+are left, Ollama's claim, the flags or the VRAM held choose, and the result is an estimate.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from spilltop.diagnosis.frame import Placement
+from spilltop.diagnosis.memory.budget import budget_of
+from spilltop.diagnosis.memory.devices import DRIVER_BYTES
+from spilltop.diagnosis.memory.mapping import Mapping
+from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
+from spilltop.diagnosis.memory.shape import Shape
+from spilltop.diagnosis.memory.split import Split, split_for
+from spilltop.probes.readings.api import Claim
+from spilltop.probes.readings.log import Load
+
+Source = Literal["log", "mapping", "flags", "vram", "ollama", "devices"]
+
+# Buffers differ from the tensors in them by padding, and by small tables that each device copies.
+_LOG_TOLERANCE = 0.01
+# Ollama's claim includes a generous graph, so only holding far less than it disproves it.
+_CREDIBLE_CLAIM_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Clues:
+    settings: Settings
+    load: Load
+    mapping: Mapping | None
+    claim: Claim | None
+    no_gpu: bool
+    gpus: int
+    vram_bytes: int | None
+    """The most that the server can be holding."""
+    splits_experts: bool
+    """Whether the server, left to itself, moves experts before whole layers."""
+
+
+class Located(NamedTuple):
+    placement: Placement | None = None
+    split: Split | None = None
+
+
+def logged_gpu_weight_bytes(load: Load) -> int | None:
+    weights = [buffer for buffer in load.buffers if buffer.kind == "weights"]
+    return sum(buffer.size_bytes for buffer in weights if buffer.on_gpu) if weights else None
+
+
+@lru_cache(maxsize=16)
+def locate(shape: Shape | None, clues: Clues) -> Located:
+    if shape is None:
+        return Located(_without_header(clues))
+    settings = clues.settings
+    on_cpu = split_for(shape, replace(settings, gpu_layers=0))
+    logged = logged_gpu_weight_bytes(clues.load)
+    if logged is not None:
+        return _located(_from_log(shape, clues, logged) if logged else on_cpu, "log")
+    if clues.no_gpu:
+        return _located(on_cpu, "devices")
+    splits = _possible(shape, settings, clues.mapping, clues.splits_experts)
+    if len(splits) == 1:
+        return _located(splits[0], "mapping")
+    asked = _asked(shape, clues, splits)
+    if clues.claim and _is_credible(clues.claim, clues.vram_bytes):
+        split = _from_claim(clues.claim, clues, splits, asked)
+        return _located(split, "ollama", estimate=bool(split.on_gpu and split.cpu_weight_bytes))
+    if asked and not clues.claim:
+        return _located(asked, "flags", estimate=True)
+    if clues.vram_bytes is not None:
+        return _located(_from_vram(clues.vram_bytes, clues, splits), "vram", estimate=True)
+    if clues.mapping:
+        return _located(_likeliest_bound(splits, clues), "mapping", estimate=True)
+    return Located()
+
+
+def _located(split: Split, source: Source, *, estimate: bool = False) -> Located:
+    placement = Placement(
+        gpu_layers=len(split.on_gpu),
+        total_layers=len(split.shape.layers),
+        cpu_weight_bytes=split.cpu_weight_bytes,
+        source=source,
+        estimate=estimate,
+        gpu_weight_bytes=split.gpu_weight_bytes,
+        cpu_expert_layers=split.cpu_expert_layers,
+    )
+    return Located(placement, split)
+
+
+@lru_cache(maxsize=8)
+def _possible(
+    shape: Shape, settings: Settings, mapping: Mapping | None, splits_experts: bool
+) -> list[Split]:
+    """The splits that these settings can lead to and the mapping allows, most on the GPU first."""
+    counts = range(len(shape.layers), -1, -1)
+    if splits_experts and settings.placed_by_server and shape.has_experts:
+        splits = [split_for(shape, settings)]
+        for layer in reversed([layer for layer in shape.layers if layer.expert_bytes]):
+            splits.append(splits[-1].holding(splits[-1].gpu_weight_bytes - layer.expert_bytes))
+        bare = replace(settings, n_cpu_moe=ALL_LAYERS)
+        splits += [split_for(shape, replace(bare, gpu_layers=count)) for count in counts[1:]]
+    else:
+        splits = [split_for(shape, replace(settings, gpu_layers=count)) for count in counts]
+        if (older := split_for(shape, settings, output_last=True)) not in splits:
+            splits.append(older)
+    if mapping is None:
+        return splits
+    loosely = replace(mapping, at_ends=frozenset())
+    return (
+        [s for s in splits if mapping.allows(s)]
+        or [s for s in splits if loosely.allows(s)]
+        or splits
+    )
+
+
+def _asked(shape: Shape, clues: Clues, splits: list[Split]) -> Split | None:
+    settings = clues.settings
+    if clues.load.offloaded_layers is not None:
+        if shape.has_experts and settings.placed_by_server and clues.splits_experts:
+            return None  # The count says nothing of the experts that --fit has moved.
+        settings = replace(settings, gpu_layers=max(clues.load.offloaded_layers, 0))
+    if settings.placed_by_server:
+        return None
+    both = (split_for(shape, settings, output_last=older) for older in (False, True))
+    return next((split for split in both if split in splits), None)
+
+
+def _from_log(shape: Shape, clues: Clues, gpu_weight_bytes: int) -> Split:
+    layers = clues.load.offloaded_layers
+    settings = replace(clues.settings, gpu_layers=layers if layers and layers > 0 else None)
+    slack = _LOG_TOLERANCE * gpu_weight_bytes
+    split = min(
+        (split_for(shape, settings, output_last=older) for older in (False, True)),
+        key=lambda s: (s.gpu_weight_bytes < gpu_weight_bytes - slack, s.gpu_weight_bytes),
+    )
+    whole_dense = len(split.on_gpu) == len(shape.layers) and not shape.has_experts
+    if split.gpu_weight_bytes <= gpu_weight_bytes + slack or (whole_dense and layers):
+        return split  # A shortfall in a whole model is tensors that this server does not load.
+    return split.holding(gpu_weight_bytes)
+
+
+def _is_credible(claim: Claim, vram_bytes: int | None) -> bool:
+    held_enough = vram_bytes is None or vram_bytes >= _CREDIBLE_CLAIM_SHARE * claim.vram_bytes
+    return claim.size_bytes > 0 and held_enough
+
+
+def _from_claim(claim: Claim, clues: Clues, splits: list[Split], asked: Split | None) -> Split:
+    share = claim.vram_bytes / claim.size_bytes
+    if share >= 1 or share <= 0:
+        return (max if share > 0 else min)(splits, key=lambda split: split.gpu_weight_bytes)
+    if asked:  # Layers are not all of a size: 42 of 43 can be less than half of the bytes.
+        return asked.holding(claim.vram_bytes)
+
+    def error(split: Split) -> float:
+        vram, ram = budget_of(split, clues.settings, clues.gpus)
+        return abs(vram.total_bytes / max(vram.total_bytes + ram.total_bytes, 1) - share)
+
+    return min(splits, key=error)
+
+
+def _from_vram(vram_bytes: int, clues: Clues, splits: list[Split]) -> Split:
+    fullest = budget_of(splits[0], clues.settings).vram
+    # Only what is exact can prove that something is missing. An estimate must raise no alarm.
+    if vram_bytes >= fullest.weight_bytes + (fullest.kv_bytes if splits[0].shape.known else 0):
+        return splits[0]
+    loaded = vram_bytes - clues.gpus * DRIVER_BYTES
+    return min(
+        splits,
+        key=lambda s: abs(budget_of(s, clues.settings, clues.gpus).vram.total_bytes - loaded),
+    )
+
+
+def _likeliest_bound(splits: list[Split], clues: Clues) -> Split:
+    """With only a mapping to go by."""
+    if not splits[0].cpu_weight_bytes:
+        return splits[0]
+    whole = [split for split in splits if len(split.on_gpu) == len(split.shape.layers)]
+    left = clues.mapping is not None and clues.mapping.gone
+    return max(whole if whole and left else splits, key=lambda split: split.cpu_weight_bytes)
+
+
+def _without_header(clues: Clues) -> Placement | None:
+    load, claim = clues.load, clues.claim
+    logged = logged_gpu_weight_bytes(load)
+    if logged is not None:
+        layers = load.offloaded_layers if logged else 0
+        in_ram = sum(b.size_bytes for b in load.buffers if b.kind == "weights") - logged
+        # What is in RAM includes the lookup tables, and only the header gives their size.
+        whole = layers == load.total_layers and in_ram < logged
+        cpu_bytes = 0 if whole else in_ram
+        return Placement(layers, load.total_layers, cpu_bytes, "log", not whole, logged)
+    if clues.no_gpu:
+        return Placement(0, None, None, "devices", gpu_weight_bytes=0)
+    if claim is None or claim.size_bytes <= 0:
+        return None
+    credible = _is_credible(claim, clues.vram_bytes)
+    in_vram = claim.vram_bytes if credible else (clues.vram_bytes or 0) - clues.gpus * DRIVER_BYTES
+    return Placement(
+        gpu_layers=load.offloaded_layers if in_vram > 0 else 0,
+        total_layers=load.total_layers,
+        cpu_weight_bytes=max(claim.size_bytes - max(in_vram, 0), 0),
+        source="ollama" if credible else "vram",
+        estimate=True,
+    )

@@ -1,0 +1,50 @@
+"""Questions about settings that are not running yet."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from spilltop.diagnosis.memory.footprint import Footprint
+from spilltop.diagnosis.memory.room import Room, free_bytes, room_before_loading
+from spilltop.diagnosis.memory.search import best_placement, fits, flags_for, speed_up
+from spilltop.diagnosis.memory.settings import settings_from
+from spilltop.diagnosis.memory.shape import shape_of
+from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.model import Model
+
+LARGE_UBATCHES = (4096, 2048, 1024)
+LARGEST_UBATCH = 8192  # Worth its memory only to someone who has tried the others.
+KEPT_DECODE_SPEED = 0.9  # Making room for a batch may cost this much of decode, and no more.
+
+
+def usable_gpus(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Those with a known amount free. Like llama.cpp, an integrated one only for want of others."""
+    readable = [gpu for gpu in gpus if free_bytes(gpu) is not None]
+    return [gpu for gpu in readable if not gpu.card.unified] or readable
+
+
+def room_on(gpus: Sequence[Gpu]) -> Room:
+    return room_before_loading([free_bytes(gpu) or 0 for gpu in usable_gpus(gpus)])
+
+
+def would_fit(model: Model, flags: Mapping[str, str], gpus: Sequence[Gpu]) -> bool | None:
+    """Whether the GPUs have enough free for these flags, given by long name. None if unknown."""
+    shape, room = shape_of(model), room_on(gpus)
+    if shape is None or not room.gpu_bytes:
+        return None
+    return fits(shape, settings_from({"--parallel": "1", **flags}), room)
+
+
+def larger_ubatch(footprint: Footprint) -> dict[str, str | int] | None:
+    """The flags for a larger micro-batch, and for the placement that makes room for it."""
+    split, now, room = footprint.split, footprint.settings, footprint.room
+    if split is None or room is None:
+        return None
+    sizes = [size for size in LARGE_UBATCHES if size > now.ubatch] or [LARGEST_UBATCH]
+    for size in sizes if now.ubatch < LARGEST_UBATCH else ():
+        after = replace(now, ubatch=size, batch=max(size, now.batch))
+        if now.placed_by_server or not fits(split.shape, after, room):
+            after = best_placement(split.shape, after, room)
+        if speed_up(split, now, after) >= KEPT_DECODE_SPEED:
+            batches = {"--ubatch-size": size, "--batch-size": after.batch}
+            return batches | flags_for(split.shape, now, after)
+    return None

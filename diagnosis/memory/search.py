@@ -1,0 +1,158 @@
+"""Finds the settings that fit in a given room."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate
+
+from spilltop.diagnosis.memory.budget import active_bytes, compute_bytes, kv_bytes
+from spilltop.diagnosis.memory.room import Room
+from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
+from spilltop.diagnosis.memory.shape import Shape
+from spilltop.diagnosis.memory.split import Split, split_for
+
+CONTEXT_STEP_TOKENS = 1024
+SMALLEST_CONTEXT_TOKENS = 4096
+"""For one request. --fit goes no lower either."""
+VRAM_TO_RAM_SPEED = 8
+"""A desktop's: 400 to 900 GB/s against 50 to 90."""
+
+
+def all_on_gpu(settings: Settings) -> Settings:
+    return replace(settings, gpu_layers=ALL_LAYERS, n_cpu_moe=0, cpu_patterns=(), kv_on_gpu=True)
+
+
+def is_whole(split: Split, settings: Settings) -> bool:
+    return not split.cpu_weight_bytes and settings.kv_on_gpu
+
+
+def speed_up(before: Split, settings: Settings, after: Settings) -> float:
+    """Roughly how many times faster decode gets, as it is bound by the bytes that it reads."""
+
+    def cost(split: Split, settings: Settings) -> int:
+        gpu, cpu = active_bytes(split, settings, SMALLEST_CONTEXT_TOKENS)
+        return max(gpu + VRAM_TO_RAM_SPEED * cpu, 1)
+
+    return cost(before, settings) / cost(split_for(before.shape, after), after)
+
+
+@lru_cache(maxsize=64)
+def fits(shape: Shape, settings: Settings, room: Room) -> bool:
+    """Whether llama.cpp, dealing out the layers in its own way, stays within every GPU's room."""
+    loads, scratch = _loads(shape, settings, room)
+    if not loads:
+        return True
+    if not room.gpu_bytes:
+        return False
+    shares = [*(settings.tensor_split or room.gpu_bytes), *[0] * len(scratch)][: len(scratch)]
+    ends = list(accumulate(max(share, 0) for share in shares))
+    used = [0] * len(scratch)
+    for number, load in enumerate(loads):
+        used[
+            next((g for g, end in enumerate(ends) if number * ends[-1] < end * len(loads)), 0)
+        ] += load
+    return all(
+        not size or size + extra <= usable
+        for size, extra, usable in zip(used, scratch, room.usable_bytes, strict=True)
+    )
+
+
+def fitted(shape: Shape, settings: Settings, room: Room) -> Settings | None:
+    """The settings if they fit, with a --tensor-split if only that makes them fit; or None."""
+    if fits(shape, settings, room):
+        return settings
+    loads, scratch = _loads(shape, settings, room)
+    counts = []
+    for usable, extra in zip(room.usable_bytes, scratch, strict=True):
+        counts.append(sum(1 for total in accumulate(loads) if total + extra <= usable))
+        loads = loads[counts[-1] :]
+    return None if loads else replace(settings, tensor_split=tuple(counts))
+
+
+@lru_cache(maxsize=64)
+def best_placement(
+    shape: Shape, settings: Settings, room: Room, by_experts: bool = True
+) -> Settings:
+    """As much on the GPUs as fits. Experts go first, as a token reads few of them."""
+    whole, total = all_on_gpu(settings), len(shape.layers)
+    if by_experts and shape.has_experts:
+        if found := _first(shape, room, range(total), lambda n: replace(whole, n_cpu_moe=n)):
+            return found
+        whole = replace(whole, n_cpu_moe=total - 1)
+    counts = [ALL_LAYERS, *range(total - 1, 0, -1)]
+    by_layers = _first(shape, room, counts, lambda n: replace(whole, gpu_layers=n))
+    return by_layers or replace(whole, gpu_layers=0, n_cpu_moe=0)
+
+
+@lru_cache(maxsize=64)
+def largest_context(
+    shape: Shape, settings: Settings, room: Room, least_tokens: int = SMALLEST_CONTEXT_TOKENS
+) -> Settings | None:
+    """With the longest context that fits, from `least_tokens` a request up to the present one."""
+    steps = (settings.slot_context_tokens or 0) // CONTEXT_STEP_TOKENS
+    sizes = range(steps * CONTEXT_STEP_TOKENS, least_tokens - 1, -CONTEXT_STEP_TOKENS)
+    return fitted(shape, settings, room) or _first(
+        shape, room, sizes, lambda tokens: with_context(settings, tokens)
+    )
+
+
+@lru_cache(maxsize=16)
+def most_slots(shape: Shape, settings: Settings, room: Room) -> Settings | None:
+    """With as many slots as fit, each keeping its context."""
+    tokens = settings.slot_context_tokens or 0
+    counts = range(settings.pools - 1, 0, -1)
+    return _first(shape, room, counts, lambda n: with_context(replace(settings, slots=n), tokens))
+
+
+def with_context(settings: Settings, slot_tokens: int) -> Settings:
+    return replace(settings, context_tokens=slot_tokens * settings.pools)
+
+
+def with_q8_cache(settings: Settings) -> Settings:
+    return replace(settings, cache_type_k="q8_0", cache_type_v="q8_0", flash_attention=True)
+
+
+def flags_for(shape: Shape, before: Settings, after: Settings) -> dict[str, str | int]:
+    """The llama-server flags that make the change."""
+    old, new = _as_flags(shape, before), _as_flags(shape, after)
+    return {name: value for name, value in new.items() if value != old.get(name)}
+
+
+def _as_flags(shape: Shape, settings: Settings) -> dict[str, str | int]:
+    layers, total = settings.gpu_layers, len(shape.layers)
+    if layers is not None and layers >= total:
+        layers = max(total, 99)  # The customary way to say all, which every build understands.
+    flags = {
+        "--ctx-size": settings.context_tokens,
+        "--parallel": settings.slots,
+        "--n-gpu-layers": layers,
+        "--n-cpu-moe": settings.n_cpu_moe,
+        "--tensor-split": ",".join(f"{share:g}" for share in settings.tensor_split) or None,
+        "--ubatch-size": settings.ubatch,
+        "--batch-size": settings.batch,
+        "--flash-attn": "on" if settings.flash_attention else "off",
+        "--cache-type-k": settings.cache_type_k,
+        "--cache-type-v": settings.cache_type_v,
+        "--kv-offload": "" if settings.kv_on_gpu else None,
+    }
+    return {name: value for name, value in flags.items() if isinstance(value, str | int)}
+
+
+def _first(
+    shape: Shape, room: Room, values: Sequence[int], vary: Callable[[int], Settings]
+) -> Settings | None:
+    """The first that fits, of settings that each take less VRAM than the one before."""
+    place = bisect_left(values, True, key=lambda n: fitted(shape, vary(n), room) is not None)
+    return fitted(shape, vary(values[place]), room) if place < len(values) else None
+
+
+def _loads(shape: Shape, settings: Settings, room: Room) -> tuple[list[int], list[int]]:
+    """The bytes of each layer that goes to a GPU, and each GPU's compute buffer."""
+    split = split_for(shape, settings)
+    loads = [
+        split.gpu_bytes(n) + (kv_bytes(shape.layers[n], settings) if settings.kv_on_gpu else 0)
+        for n in split.on_gpu
+    ]
+    # Which GPU gets the output layer depends on the deal, so each leaves room for its logits.
+    return loads, [compute_bytes(split, settings, with_output=True)] * len(room.gpu_bytes)

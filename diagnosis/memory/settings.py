@@ -1,0 +1,136 @@
+"""The settings that decide a server's memory, from its flags and what it says of itself."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from spilltop.diagnosis.text import MIB
+from spilltop.probes.readings.api import Props
+from spilltop.probes.readings.sample import Server
+
+ALL_LAYERS = 9999
+DEFAULT_FIT_MARGIN_BYTES = 1024 * MIB
+DEFAULT_SLOTS = 4
+"""What llama-server starts when -np is not given. They share one pool of context."""
+
+CACHE_TYPE_BYTES = {
+    "f32": 4.0,
+    "f16": 2.0,
+    "bf16": 2.0,
+    "q8_0": 34 / 32,
+    "q5_1": 24 / 32,
+    "q5_0": 22 / 32,
+    "q4_1": 20 / 32,
+    "q4_0": 18 / 32,
+    "iq4_nl": 18 / 32,
+}
+
+_NUMBER = re.compile(r"-?[0-9]{1,10}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    context_tokens: int | None = None
+    """The total over all slots."""
+    slots: int = 1
+    kv_unified: bool = False
+    """Whether the slots share one pool, rather than each owning an equal part."""
+    batch: int = 2048
+    ubatch: int = 512
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
+    flash_attention: bool = True
+    kv_on_gpu: bool = True
+    swa_full: bool = False
+    gpu_layers: int | None = None
+    """As asked. None leaves it to the server."""
+    n_cpu_moe: int = 0
+    cpu_patterns: tuple[str, ...] = ()
+    """The regular expressions that --override-tensor sends to the CPU."""
+    split_mode: str = "layer"
+    tensor_split: tuple[float, ...] = ()
+    fit_margin_bytes: int | None = DEFAULT_FIT_MARGIN_BYTES
+    """None with --fit off."""
+
+    @property
+    def pools(self) -> int:
+        return 1 if self.kv_unified else self.slots
+
+    @property
+    def slot_context_tokens(self) -> int | None:
+        """The most that one request can use."""
+        return self.context_tokens and self.context_tokens // self.pools
+
+    @property
+    def placed_by_server(self) -> bool:
+        """Any placement flag stops --fit from moving weights."""
+        by_hand = self.gpu_layers is not None or self.n_cpu_moe or self.cpu_patterns
+        return not by_hand and self.fit_margin_bytes is not None
+
+
+def settings_from(flags: Mapping[str, str]) -> Settings:
+    """What llama-server makes of these flags, which go by their long names."""
+    slots = _positive(flags, "--parallel")
+    batch = _positive(flags, "--batch-size") or Settings.batch
+    fit_margin_mib = _number(flags.get("--fit-target", "").partition(",")[0])
+    fit_margin = DEFAULT_FIT_MARGIN_BYTES if fit_margin_mib is None else fit_margin_mib * MIB
+    overrides = (part.rpartition("=") for part in flags.get("--override-tensor", "").split(","))
+    shares = re.findall(r"[0-9]{1,9}(?:\.[0-9]+)?", flags.get("--tensor-split", ""))
+    return Settings(
+        context_tokens=_positive(flags, "--ctx-size"),
+        slots=slots or DEFAULT_SLOTS,
+        kv_unified=not slots or "--kv-unified" in flags,
+        batch=batch,
+        ubatch=min(batch, _positive(flags, "--ubatch-size") or Settings.ubatch),
+        cache_type_k=_cache_type(flags.get("--cache-type-k")),
+        cache_type_v=_cache_type(flags.get("--cache-type-v")),
+        flash_attention=flags.get("--flash-attn") != "off",
+        kv_on_gpu="--no-kv-offload" not in flags,
+        swa_full="--swa-full" in flags,
+        gpu_layers=_gpu_layers(flags),
+        n_cpu_moe=ALL_LAYERS if "--cpu-moe" in flags else _positive(flags, "--n-cpu-moe") or 0,
+        cpu_patterns=tuple(
+            pattern for pattern, _, device in overrides if re.search("^CPU|_Host$", device)
+        ),
+        split_mode=flags.get("--split-mode", Settings.split_mode),
+        tensor_split=tuple(map(float, shares)),
+        fit_margin_bytes=None if flags.get("--fit") in ("off", "0", "false") else fit_margin,
+    )
+
+
+def settings_of(server: Server) -> Settings:
+    """What a running server uses: its flags, corrected by its own answers and its log."""
+    flags, kind = server.launch.flags, server.launch.kind
+    settings = settings_from(flags)
+    props = server.api.props if server.api else Props()
+    slots = max(props.slots or _positive(flags, "--parallel") or 1, 1)
+    unified = settings.kv_unified and kind == "llama.cpp"
+    context = settings.context_tokens
+    # llama-server reports no more than the trained context, even when it has reserved more.
+    if (props.slot_context_tokens or 0) > 0 and (context is None or kind != "llama.cpp"):
+        context = (props.slot_context_tokens or 0) * (1 if unified else slots)
+    settings = replace(settings, slots=slots, kv_unified=unified, context_tokens=context)
+    if server.log and server.log.load.flash_attention is not None:
+        settings = replace(settings, flash_attention=server.log.load.flash_attention)
+    return settings
+
+
+def _gpu_layers(flags: Mapping[str, str]) -> int | None:
+    if flags.get("--device") == "none":
+        return 0
+    text = flags.get("--n-gpu-layers", "")
+    layers = ALL_LAYERS if text in ("all", "-2") else _number(text)
+    return None if layers is None or layers < 0 else layers
+
+
+def _cache_type(name: str | None) -> str:
+    return name if name and name in CACHE_TYPE_BYTES else "f16"
+
+
+def _positive(flags: Mapping[str, str], name: str) -> int | None:
+    number = _number(flags.get(name, ""))
+    return number if number and number > 0 else None
+
+
+def _number(text: str) -> int | None:
+    return int(text) if _NUMBER.fullmatch(text) else None

@@ -1,0 +1,206 @@
+"""A model's header, reduced to what each layer weighs and caches."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spilltop.probes.readings.model import Model, Tensor
+
+MAX_BLOCKS = 1024
+
+_BLOCK = re.compile(r"blk\.([0-9]{1,4})\.")
+_EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
+_LOOKUP = re.compile(r"(per_layer_token_embd|token_embd|position_embd|token_types)\.")
+_PROJECTOR = re.compile(r"(v|a|mm)\.")
+_RECURRENT = re.compile(r"\.(ssm_|shortconv|time_mix)")
+
+# One layer in this many sees the whole context. llama.cpp has these in its code, not the header.
+_FULL_ATTENTION_PERIODS = {
+    "afmoe": 4,
+    "cohere2": 4,
+    "exaone4": 4,
+    "gemma2": 2,
+    "gemma3": 6,
+    "gemma3n": 5,
+    "gpt-oss": 2,
+    "gptoss": 2,
+    "llama4": 4,
+    "olmo2": 4,
+}
+_DEFAULT_WINDOWS = {"gemma2": 4096, "llama4": 8192}
+# fmt: off
+_KNOWN_ARCHITECTURES = {
+    *_FULL_ATTENTION_PERIODS, "command-r", "deepseek2", "falcon-h1", "gemma", "gemma4", "glm4",
+    "glm4moe", "granite", "granitehybrid", "granitemoe", "jamba", "lfm2", "lfm2moe", "llama",
+    "mamba", "mamba2", "minimax-m2", "mistral3", "nemotron_h", "nemotron_h_moe", "olmoe", "phi3",
+    "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next",
+    "qwen3vl", "qwen3vlmoe", "seed_oss", "smollm3", "starcoder2",
+}
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Layer:
+    weight_bytes: int = 0
+    expert_bytes: int = 0
+    """The part of the weights that is routed experts."""
+    projector_bytes: int = 0
+    """The part that only images and sound pass through, which Ollama packs into the same file."""
+    key_elements: int = 0
+    """Cached for each token, like `value_elements`."""
+    value_elements: int = 0
+    window_tokens: int | None = None
+    state_bytes: int = 0
+    """The recurrent state of one slot."""
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    model: Model
+    layers: tuple[Layer, ...]
+    """The blocks, then the output."""
+    weight_bytes: int
+    lookup_bytes: int
+    """Tables of which a token reads one row. They stay in RAM, and cost no speed there."""
+    tied_bytes: int
+    """The token embedding, if the output layer reuses it. A GPU gets a copy of its own."""
+    trained_context_tokens: int
+    width: int
+    heads: int
+    feed_forward_width: int
+    vocabulary: int
+    active_expert_share: float
+    known: bool
+    """False for an architecture whose cache is taken, unchecked, to follow the usual rules."""
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.expert_bytes for layer in self.layers)
+
+    def layer_of(self, tensor: Tensor) -> int | None:
+        """None for a lookup table."""
+        return _layer_of(tensor, len(self.layers) - 1)
+
+
+def is_expert(tensor: Tensor) -> bool:
+    return bool(_EXPERTS.search(tensor.name))
+
+
+def shape_of(model: Model) -> Shape | None:
+    """None if the header describes no layers, as a projector's or an adapter's does."""
+    header = _Header(model)
+    blocks = header.number("block_count")
+    if not 0 < blocks <= MAX_BLOCKS or not any(t.size_bytes > 0 for t in model.tensors):
+        return None
+    tensors: dict[int | None, list[Tensor]] = defaultdict(list)
+    for tensor in model.tensors:
+        tensors[_layer_of(tensor, blocks)].append(tensor)
+    embedding = [t for t in tensors[None] if t.name == "token_embd.weight"]
+    tied = [] if any(t.name == "output.weight" for t in tensors[blocks]) else embedding
+    output = Layer(
+        weight_bytes=_size(tensors[blocks] + tied),
+        projector_bytes=_size([t for t in tensors[blocks] if _PROJECTOR.match(t.name)]),
+    )
+    loaded = blocks - header.number("nextn_predict_layers")  # Those for drafting are skipped.
+    width, experts = header.number("embedding_length"), header.number("expert_count")
+    used = min(header.number("expert_used_count"), experts)
+    dense_width = header.number("feed_forward_length")
+    return Shape(
+        model=model,
+        layers=(
+            *(_block(header, b, tensors[b]) if b < loaded else Layer() for b in range(blocks)),
+            output,
+        ),
+        weight_bytes=_size(model.tensors),
+        lookup_bytes=_size(tensors[None]),
+        tied_bytes=_size(tied),
+        trained_context_tokens=header.number("context_length"),
+        width=width,
+        heads=header.number("attention.head_count"),
+        feed_forward_width=used * (header.number("expert_feed_forward_length") or dense_width)
+        or dense_width,
+        vocabulary=model.vocabulary or sum(t.elements for t in embedding) // max(width, 1),
+        active_expert_share=used / experts if used else 1.0,
+        known=model.architecture in _KNOWN_ARCHITECTURES,
+    )
+
+
+class _Header:
+    def __init__(self, model: Model) -> None:
+        self.architecture = model.architecture
+        self.parameters = model.parameters
+
+    def number(self, key: str, block: int | None = None) -> int:
+        """0 if absent or absurd. Of a value given for each block: this block's, or the largest."""
+        value = self.parameters.get(key, 0)
+        values = value if isinstance(value, tuple) else (value,)
+        if isinstance(value, tuple) and block is not None:
+            values = value[block : block + 1]
+        return max((int(v) for v in values if not isinstance(v, str) and 0 < v < 2**32), default=0)
+
+
+def _layer_of(tensor: Tensor, blocks: int) -> int | None:
+    if block := _BLOCK.match(tensor.name):
+        return min(int(block[1]), blocks)
+    return None if _LOOKUP.match(tensor.name) else blocks
+
+
+def _size(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.size_bytes for tensor in tensors)
+
+
+def _block(header: _Header, block: int, tensors: Sequence[Tensor]) -> Layer:
+    recurrent = any(_RECURRENT.search(t.name) for t in tensors)
+    attends = not recurrent or any(".attn_output." in t.name for t in tensors)
+    owns_cache = block < header.number("block_count") - header.number("attention.shared_kv_layers")
+    window = _window(header, block)
+    keys, values = _cached(header, block, window) if attends and owns_cache else (0, 0)
+    return Layer(
+        weight_bytes=_size(tensors),
+        expert_bytes=_size([t for t in tensors if is_expert(t)]),
+        key_elements=keys,
+        value_elements=values,
+        window_tokens=window,
+        state_bytes=4 * _state_elements(header) if recurrent else 0,
+    )
+
+
+def _cached(header: _Header, block: int, window: int | None) -> tuple[int, int]:
+    heads = header.number("attention.head_count", block)
+    grouped = header.parameters.get("attention.head_count_kv") not in (None, ())
+    kv_heads = header.number("attention.head_count_kv", block) if grouped else heads
+    if kv_heads and header.number("attention.key_length_mla"):  # One latent serves as K and V.
+        return header.number("attention.kv_lora_rank") + header.number("rope.dimension_count"), 0
+
+    def head_size(key: str) -> int:
+        own = header.number(f"{key}_swa") if window else 0
+        return own or header.number(key) or header.number("embedding_length") // max(heads, 1)
+
+    return (
+        kv_heads * head_size("attention.key_length"),
+        kv_heads * head_size("attention.value_length"),
+    )
+
+
+def _window(header: _Header, block: int) -> int | None:
+    key = "attention.sliding_window_pattern"
+    pattern = header.parameters.get(key)
+    if pattern and isinstance(pattern, tuple):
+        slides = bool(header.number(key, block))
+    else:
+        period = header.number(key) or _FULL_ATTENTION_PERIODS.get(header.architecture, 1)
+        slides = (block + 1) % period != 0
+    tokens = header.number("attention.sliding_window") or _DEFAULT_WINDOWS.get(header.architecture)
+    return tokens if slides else None
+
+
+def _state_elements(header: _Header) -> int:
+    width = header.number("embedding_length")
+    if head_size := header.number("wkv.head_size"):
+        return width * (head_size + 2)
+    if taps := header.number("shortconv.l_cache"):
+        return width * (taps - 1)
+    inner, state = header.number("ssm.inner_size"), header.number("ssm.state_size")
+    channels = inner + 2 * header.number("ssm.group_count") * state
+    return max(header.number("ssm.conv_kernel") - 1, 0) * channels + inner * state
