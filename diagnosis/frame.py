@@ -149,8 +149,12 @@ class Request(Struct, frozen=True):
     finished: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    prefilled_tokens: int | None = None
+    """The part of the prompt that had to be computed."""
     decoded_tokens: int | None = None
     context_used_tokens: int | None = None
+    queued_s: float | None = None
+    """How long it waited for a slot, at least."""
     first_token_s: float | None = None
     prefill_tokens_per_s: float | None = None
     decode_tokens_per_s: float | None = None

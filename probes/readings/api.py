@@ -19,6 +19,7 @@ class Slot(Struct, frozen=True):
     cached_tokens: int | None = None
     context_used_tokens: int | None = None
     context_tokens: int | None = None
+    speculative: bool = False
 
 
 class Totals(Struct, frozen=True):
@@ -28,6 +29,8 @@ class Totals(Struct, frozen=True):
     prefill_s: float | None = None
     decoded_tokens: float | None = None
     decode_s: float | None = None
+    steps: float | None = None
+    """Batches run. llama.cpp counts these as it goes, but tokens only when a request ends."""
     running: int | None = None
     waiting: int | None = None
     kv_used_share: float | None = None
@@ -66,5 +69,7 @@ class Api(Struct, frozen=True):
     """The answers that arrived since the previous Sample."""
     pending_at: float | None = None
     """When the poll that is still unanswered was sent."""
+    clients: int | None = None
+    """Connections besides ours, counted only while a poll is held up."""
     pollable: bool = False
     """Whether polls can be expected while the server works."""

@@ -1,0 +1,120 @@
+"""Samples in, Frames out."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from msgspec.structs import replace
+
+from spilltop.diagnosis.departures import Departures
+from spilltop.diagnosis.findings import ranked
+from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, GpuFrame, ServerFrame, Verdict
+from spilltop.diagnosis.interval import Interval, interval_between
+from spilltop.diagnosis.rules import RULES
+from spilltop.diagnosis.runs import Run, RunHistory
+from spilltop.diagnosis.server import ServerDiagnosis
+from spilltop.diagnosis.verdict import NO_SERVER
+from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.sample import Launch, Sample, Server
+
+_BLANK = Server(Launch("process"))
+_ServerKey = tuple[int | None, float]
+
+
+class Diagnosis:
+    def __init__(self, ignored: Collection[str] = ()) -> None:
+        self._rules = [rule for rule in RULES if rule.id not in ignored]
+        self._servers: dict[_ServerKey, tuple[ServerDiagnosis, Run]] = {}
+        self._machine: ServerDiagnosis | None = None
+        self._history = RunHistory()
+        self._departures = Departures(ignored)
+        self._previous: Sample | None = None
+        self._began_at = 0.0
+
+    def frames(self, samples: Iterable[Sample]) -> Iterator[Frame]:
+        return map(self.update, samples)
+
+    def update(self, sample: Sample) -> Frame:
+        if self._previous is None:
+            self._began_at = sample.taken_at
+        interval = interval_between(self._previous or _before_first(sample), sample)
+        self._end_departed_runs(sample)
+        results = [self._diagnose(server, interval) for server in sample.servers]
+        servers = tuple(frame for frame, _ in results)
+        findings = [finding for _, found in results for finding in found]
+        verdicts = [server.verdict for server in servers]
+        if not servers:
+            verdict, found = self._diagnose_machine(interval)
+            verdicts, findings = [verdict], list(found)
+        for finding, verdict in self._departures.update(self._previous, sample, servers):
+            findings.insert(0, finding)
+            verdicts.insert(0, verdict)
+        self._previous = sample
+        return Frame(
+            time=round(sample.wall_time, 3),
+            elapsed_s=round(sample.taken_at - self._began_at, 3),
+            verdict=max(verdicts, key=_gravity),
+            servers=servers,
+            gpus=tuple(map(_gpu_frame, sample.survey.gpus)),
+            host=interval.host,
+            pressure=interval.pressure,
+            findings=ranked(findings),
+            sources=sample.sources,
+        )
+
+    def _end_departed_runs(self, sample: Sample) -> None:
+        for key in self._servers.keys() - map(_key, sample.servers):
+            _, run = self._servers.pop(key)
+            run.ended = True
+
+    def _diagnose(
+        self, server: Server, interval: Interval
+    ) -> tuple[ServerFrame, tuple[Finding, ...]]:
+        now, key = interval.sample.taken_at, _key(server)
+        if key not in self._servers:
+            run = self._history.begin(server.launch, now)
+            self._servers[key] = (ServerDiagnosis(self._rules, now), run)
+        diagnosis, run = self._servers[key]
+        frame, findings = diagnosis.update(server, interval, self._history.loads_by(server.launch))
+        return replace(frame, comparison=self._history.record(run, frame, now)), findings
+
+    def _diagnose_machine(self, interval: Interval) -> tuple[Verdict, tuple[Finding, ...]]:
+        """With no server, a live machine's GPU work is someone else's. A dmon log's is not."""
+        is_log = interval.host is None and bool(interval.sample.survey.gpus)
+        if self._machine is None:
+            rules = [rule for rule in self._rules if is_log or rule.of_machine]
+            self._machine = ServerDiagnosis(rules, interval.sample.taken_at, brief=is_log)
+        frame, findings = self._machine.update(_BLANK, interval)
+        return frame.verdict if findings or is_log else NO_SERVER, findings
+
+
+def _before_first(sample: Sample) -> Sample:
+    """Counters give no rate yet, but each line of a dmon log stands for a second by itself."""
+    is_log = sample.host is None and not sample.servers
+    return replace(sample, taken_at=sample.taken_at - 1) if is_log else sample
+
+
+def _key(server: Server) -> _ServerKey:
+    return server.launch.pid, server.launch.started_at
+
+
+def _gravity(verdict: Verdict) -> int:
+    if verdict.level == "ok" or verdict.level == "waiting":
+        return -1 if verdict.level == "ok" else -2
+    return SEVERITY_RANK[verdict.level]
+
+
+def _gpu_frame(gpu: Gpu) -> GpuFrame:
+    card, link = gpu.card, gpu.link or gpu.card.slot_link
+    return GpuFrame(
+        index=card.index,
+        name=card.name,
+        vendor=card.vendor,
+        simulated=card.simulated,
+        unified=card.unified,
+        driver_version=card.driver_version,
+        max_link=card.own_link or card.slot_link,
+        pcie_capacity_bytes_per_s=link.bytes_per_s if link else None,
+        **{name: getattr(gpu, name) for name in _COPIED_FROM_GPU},
+    )
+
+
+_COPIED_FROM_GPU = set(GpuFrame.__struct_fields__) & set(Gpu.__struct_fields__)

@@ -1,0 +1,37 @@
+"""What to call a server's model, and what the server leaves untold."""
+
+import re
+
+from spilltop.probes.readings.api import Poll
+from spilltop.probes.readings.sample import Server
+
+_FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
+_FROM_LOG = "start llama-server with -lv 4 and its output in a file or a tmux pane"
+
+
+def model_name(server: Server) -> str | None:
+    told = server.api.props.model_name if server.api else None
+    if told and server.launch.kind in ("ollama", "vllm"):
+        return told
+    if server.model and server.model.name:
+        return server.model.name
+    path = told or server.launch.flags.get("--model") or server.launch.flags.get("--hf-repo")
+    return _FILE_ENDING.sub("", path.rpartition("/")[2]) if path else None
+
+
+def request_gaps(server: Server, poll: Poll | None) -> dict[str, str]:
+    """The fields of a request that this server does not give, with what would supply them."""
+    slots = poll.slots if poll else None
+    counts = ("prompt_tokens", "cached_tokens", "context_used_tokens")
+    timings = ("prefilled_tokens", "prefill_tokens_per_s")
+    if server.launch.kind != "llama.cpp" and not slots and not server.log:
+        everything = (*counts, *timings, "first_token_s", "decode_tokens_per_s")
+        return dict.fromkeys(everything, "this server does not report single requests")
+    if slots is None or any(slot.prefilled_tokens is not None for slot in slots):
+        return {}
+    if server.log:
+        return {}
+    gaps = dict.fromkeys(counts, f"needs the log: {_FROM_LOG}")
+    if poll and poll.totals is None:
+        gaps |= dict.fromkeys(timings, "needs --metrics, or the log")
+    return gaps

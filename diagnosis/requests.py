@@ -1,0 +1,250 @@
+"""Follows each request through the slot polls, the /metrics totals and the log."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from spilltop.diagnosis.frame import Request
+from spilltop.diagnosis.rates import ratio, rise
+from spilltop.probes.readings.api import Poll, Slot, Totals
+from spilltop.probes.readings.log import LoggedRequest
+
+KEPT_REQUESTS = 20
+# A count can be one token off, so a live speed spans enough tokens to make that 2.5%.
+SPEED_SPAN_S = 2.0
+SPEED_SPAN_TOKENS = 40
+LONGEST_SPEED_SPAN_S = 6.0
+START_LAG_S = 0.125  # half a poll period: how long a request has run, on average, when first seen
+
+_NOTHING_YET = Totals(prefilled_tokens=0, prefill_s=0, decoded_tokens=0, decode_s=0)
+
+
+@dataclass
+class Flight:
+    """What is known of one request."""
+
+    task: int
+    started_at: float
+    start_time: float
+    seen_from_start: bool = True
+    slot: Slot | None = None
+    log: LoggedRequest | None = None
+    decoding: bool = False
+    finished: bool = False
+    queued_s: float | None = None
+    counts: deque[tuple[float, int]] = field(default_factory=deque)
+    """When each recent count of decoded tokens was first seen."""
+    first_count: tuple[float, int] | None = None
+    prefill_step: tuple[float, float] | None = None
+    """Tokens prefilled so far and the seconds they took, by the poll's clock."""
+    timed_prefill: tuple[float, float] | None = None
+    timed_decode: tuple[float, float] | None = None
+    """The same two figures, by the server's own clock."""
+    _summary: Request | None = None
+
+    def observe(self, slot: Slot, previous: Slot | None, now: float) -> None:
+        count, earlier = slot.decoded_tokens or 0, self.slot
+        if earlier is None:
+            # A reused slot shows its last request's count until the first new token.
+            left_over = previous is not None and previous.decoded_tokens == count
+            self.decoding = count > 0 and (
+                slot.prefilled_tokens is not None
+                or (slot.has_next_token is not False and not left_over)
+            )
+        elif count != (earlier.decoded_tokens or 0):
+            self.decoding = count > 0
+        elif len(self.counts) == 1 and slot.prefilled_tokens is None and slot.busy:
+            self.decoding = False  # these builds answer between batches, so a live count moves
+        if not self.decoding or (self.counts and count < self.counts[-1][1]):
+            self.counts.clear()
+            self.first_count = None
+        if self.decoding and slot.busy:
+            self._count(count, now)
+        stepped = earlier is None or slot.prefilled_tokens != earlier.prefilled_tokens
+        if slot.prefilled_tokens and stepped and self.seen_from_start:
+            self.prefill_step = (slot.prefilled_tokens, now - self.started_at)
+        self.slot, self.finished, self._summary = slot, self.finished or not slot.busy, None
+
+    def amend(self, **changes: object) -> None:
+        vars(self).update(changes, _summary=None)
+
+    def read_log(self, log: LoggedRequest) -> None:
+        self.amend(log=log, finished=self.finished or log.finished)
+        if log.prefilled_tokens and log.prefill_s:
+            self.timed_prefill = (log.prefilled_tokens, log.prefill_s)
+        if log.decoded_tokens and log.decode_s:
+            self.timed_decode = (log.decoded_tokens, log.decode_s)
+
+    @property
+    def live_tokens_per_s(self) -> float | None:
+        return _speed(self.counts[0], self.counts[-1]) if self.counts else None
+
+    @property
+    def token_interval_s(self) -> float | None:
+        """Of the latest tokens."""
+        speed = _speed(self.counts[-2], self.counts[-1]) if len(self.counts) > 1 else None
+        return 1 / speed if speed else None
+
+    @property
+    def summary(self) -> Request:
+        self._summary = self._summary or self._summarise()
+        return self._summary
+
+    def _count(self, count: int, now: float) -> None:
+        if not self.counts or count > self.counts[-1][1]:
+            self.counts.append((now, count))
+        self.first_count = self.first_count or (now, count)
+        while len(self.counts) > 2:
+            span_s, tokens = now - self.counts[1][0], count - self.counts[1][1]
+            if span_s < SPEED_SPAN_S or (
+                tokens < SPEED_SPAN_TOKENS and span_s < LONGEST_SPEED_SPAN_S
+            ):
+                break
+            self.counts.popleft()
+
+    def _summarise(self) -> Request:
+        slot, log = self.slot or Slot(0), self.log or LoggedRequest(self.task)
+        polled_speed = first_token_s = None
+        if self.first_count:
+            polled_speed = _speed(self.first_count, self.counts[-1])
+            at, count = self.first_count
+            if self.seen_from_start and (count == 1 or polled_speed):
+                first_token_s = max(at - (count - 1) / (polled_speed or 1) - self.started_at, 0)
+        prefill = self.timed_prefill or self.prefill_step
+        prefill_is_over = self.decoding or self.finished
+        if prefill_is_over and self.timed_prefill:
+            first_token_s = self.timed_prefill[1]
+        elif first_token_s and slot.prefilled_tokens:
+            prefill = (slot.prefilled_tokens, first_token_s)
+        prefilled = _first(slot.prefilled_tokens, prefill and round(prefill[0]))
+        cached = _first(slot.cached_tokens, log.cached_tokens)
+        prompt = log.prompt_tokens
+        if prompt is None and prefill_is_over and prefilled is not None and cached is not None:
+            prompt = prefilled + cached
+        polled_tokens = slot.decoded_tokens if self.decoding else None
+        decoded = _first(self.timed_decode and round(self.timed_decode[0]), polled_tokens)
+        return Request(
+            task=self.task,
+            start_time=round(self.start_time, 3),
+            slot=self.slot.id if self.slot else log.slot,
+            finished=self.finished,
+            prompt_tokens=prompt,
+            cached_tokens=cached,
+            prefilled_tokens=prefilled,
+            decoded_tokens=decoded,
+            context_used_tokens=slot.context_used_tokens or (prompt and prompt + (decoded or 0)),
+            queued_s=self.queued_s,
+            first_token_s=first_token_s and round(first_token_s, 3),
+            prefill_tokens_per_s=ratio(*prefill) if prefill else None,
+            decode_tokens_per_s=ratio(*self.timed_decode)
+            if self.timed_decode and self.timed_decode[0] > 1
+            else polled_speed,
+            exact=self.timed_decode is not None,
+        )
+
+
+class RequestLedger:
+    def __init__(self, watching_since: float) -> None:
+        self._watching_since = watching_since
+        self._flights: dict[int, Flight] = {}
+        self._slots: dict[int, Slot] = {}
+        self._totals: Totals | None = None
+
+    @property
+    def active(self) -> list[Flight]:
+        return [f for f in self._flights.values() if f.slot and not f.finished]
+
+    @property
+    def requests(self) -> tuple[Request, ...]:
+        return tuple(f.summary for f in list(self._flights.values())[-KEPT_REQUESTS:])
+
+    def read_poll(self, poll: Poll, clock_offset_s: float) -> None:
+        """`clock_offset_s` turns the monotonic clock into the time of day."""
+        before = {flight.task: flight.decoding for flight in self.active}
+        if poll.slots is not None:
+            for slot in poll.slots:
+                self._read_slot(slot, poll, clock_offset_s)
+            busy = {slot.task for slot in poll.slots if slot.busy}
+            for flight in self.active:
+                if flight.task not in busy:
+                    flight.amend(finished=True)
+            self._slots = {slot.id: slot for slot in poll.slots}
+        if poll.totals:
+            self._read_totals(poll.totals, before)
+        self._forget_old()
+
+    def read_log(self, log: LoggedRequest, now: float, clock_offset_s: float) -> None:
+        if log.task not in self._flights:
+            started_at = now - (log.prefill_s or 0) - (log.decode_s or 0)
+            self._flights[log.task] = Flight(log.task, started_at, started_at + clock_offset_s)
+        self._flights[log.task].read_log(log)
+        self._forget_old()
+
+    def _read_slot(self, slot: Slot, poll: Poll, clock_offset_s: float) -> None:
+        previous = self._slots.get(slot.id)
+        if slot.task is None or slot.task < 0 or (not slot.busy and slot == previous):
+            return
+        flight = self._flights.get(slot.task)
+        if flight is None:
+            if not slot.busy and (previous is None or previous.task == slot.task):
+                return  # it ended before we came
+            started_at = poll.asked_at - START_LAG_S
+            flight = self._flights[slot.task] = Flight(
+                slot.task,
+                started_at,
+                started_at + clock_offset_s,
+                seen_from_start=slot.busy and started_at > self._watching_since + 1,
+            )
+        if flight.slot is None:
+            flight.queued_s = self._queued_s(slot, previous)
+        flight.observe(slot, previous, poll.answered_at)
+        if not slot.busy:
+            flight.decoding = bool(slot.decoded_tokens)
+
+    def _queued_s(self, slot: Slot, previous: Slot | None) -> float | None:
+        """Proof of a queue that needs no /metrics.
+
+        A request draws its id on arrival, from a counter that every decode step advances too. So an
+        id that trails the tokens of the request before it arrived while that one still ran.
+        """
+        if previous is None or previous.task is None or slot.task is None or previous.speculative:
+            return None
+        ahead = self._flights.get(previous.task)
+        if ahead is None or not previous.busy or not (speed := ahead.summary.decode_tokens_per_s):
+            return None
+        steps_waited = (previous.decoded_tokens or 0) - max(slot.task - previous.task, 0)
+        return round(steps_waited / speed, 1) if steps_waited > 0 else None
+
+    def _read_totals(self, totals: Totals, was_decoding: dict[int, bool]) -> None:
+        """Totals step when a prefill or a request ends. If just one did, the step is its own."""
+        old = self._totals or (_NOTHING_YET if totals.decoded_tokens == 0 else None)
+        self._totals = totals
+        if old is None:
+            return
+        tasks = was_decoding.keys() | {flight.task for flight in self.active}
+        flights = [self._flights[task] for task in tasks]
+        prefilled = [
+            f for f in flights if (f.decoding or f.finished) and not was_decoding.get(f.task)
+        ]
+        ended = [flight for flight in flights if flight.finished]
+        tokens = rise(old.prefilled_tokens, totals.prefilled_tokens)
+        seconds = rise(old.prefill_s, totals.prefill_s)
+        slot = prefilled[0].slot if len(prefilled) == 1 else None
+        if slot and tokens and seconds and slot.prefilled_tokens in (None, tokens):
+            prefilled[0].amend(timed_prefill=(tokens, seconds))
+        tokens = rise(old.decoded_tokens, totals.decoded_tokens)
+        seconds = rise(old.decode_s, totals.decode_s)
+        if len(ended) == 1 and tokens and seconds:
+            ended[0].amend(timed_decode=(tokens, seconds))
+
+    def _forget_old(self) -> None:
+        done = [task for task, f in self._flights.items() if f.finished or f.slot is None]
+        for task in done[:-KEPT_REQUESTS]:
+            del self._flights[task]
+
+
+def _speed(first: tuple[float, int], last: tuple[float, int]) -> float | None:
+    return ratio(last[1] - first[1], last[0] - first[0]) if last[0] > first[0] else None
+
+
+def _first(*values: int | None) -> int | None:
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,19 @@
+"""Every rule, in the order that breaks a tie for the verdict. A new one takes a file and a line."""
+
+from importlib import import_module
+
+from spilltop.diagnosis.rules.base import Rule
+
+_MODULES = (
+    "thrashing",
+    "server_stalled",
+    "cpu_quota",
+    "threads_oversubscribed",
+    "cpu_contention",
+    "reload_churn",
+    "prompt_cache_miss",
+    "queueing",
+    "threads_underused",
+)
+
+RULES: tuple[Rule, ...] = tuple(import_module(f"{__name__}.{name}").RULE for name in _MODULES)

@@ -1,0 +1,59 @@
+"""What a rule is, and what it can answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from spilltop.diagnosis.case import Case
+from spilltop.diagnosis.frame import Severity
+
+
+@dataclass(frozen=True)
+class Fix:
+    """Reads as the flags, then the text: `-c 12288` `fits every layer`. Or the text alone."""
+
+    text: str
+    flags: dict[str, str | int] = field(default_factory=dict)
+    """By llama-server's long name, with "" for a switch. They are put into the user's dialect."""
+
+
+@dataclass(frozen=True)
+class Firing:
+    severity: Severity
+    title: str
+    evidence: tuple[str, ...]
+    fixes: tuple[Fix, ...]
+    """Best first. Those that this kind of server cannot express are passed over, so the last
+    should need no flag. The first two that remain are shown."""
+
+
+@dataclass(frozen=True)
+class Clear:
+    """The rule looked, and found nothing wrong."""
+
+
+@dataclass(frozen=True)
+class CannotTell:
+    reason: str
+
+
+Answer = Firing | Clear | CannotTell | None
+"""None: the rule does not apply here, as a GPU rule on a machine with no GPU."""
+
+CLEAR = Clear()
+TOO_LITTLE_WORK = CannotTell("too little work seen yet")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`judge` runs on every tick, idle ones too, so it should be cheap when nothing is wrong."""
+
+    id: str
+    label: str
+    """The word that leads the verdict line."""
+    judge: Callable[[Case], Answer]
+    immediate: bool = False
+    """A fact, raised on the first Frame that shows it. Anything else has to last."""
+    symptom_of: tuple[str, ...] = ()
+    """The findings that, when raised too, are this one's cause. Likeliest first."""
+    of_machine: bool = False
+    """Judged even while no server runs."""

@@ -1,0 +1,66 @@
+"""The CPU does the work, on fewer cores than are free."""
+
+from spilltop.diagnosis.case import Case
+from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.threads import busy_threads, cpu_share, thread_flags
+from spilltop.diagnosis.text import counted
+
+SATURATED_SHARE = 0.8  # of each thread's time
+COMPUTING_SHARE = 0.5  # of the samples. A thread that spins for the GPU is as busy, but idle.
+CPU_WEIGHT_SHARE = 0.25  # without samples: enough weights on the CPU to make it the bottleneck
+GAIN = 1.5  # the least growth in threads that is worth a word
+MATERIAL_IDLE_CORES = 2
+BANDWIDTH_BOUND_THREADS = 8  # from here on RAM, not cores, usually bounds decode
+
+
+def judge(case: Case) -> Answer:
+    cores = case.server.process.cores if case.server.process else None
+    if cores is None or case.server.launch.kind not in GGUF_SERVERS:
+        return None
+    work = case.evidence.work
+    if not work.enough:
+        return TOO_LITTLE_WORK
+    threads, used = busy_threads(case), work.median(lambda moment: moment.cpu.cpus_used)
+    if not threads or used is None:
+        return CannotTell("this system has no per-thread counters")
+    others = work.median(lambda moment: moment.others_cpus_used) or 0
+    free = min(cores.performance - round(others), int(case.now.cpu.cpus_allowed or threads))
+    if free < GAIN * threads or used < SATURATED_SHARE * threads:
+        return CLEAR
+    proof = _cpu_computes(case)
+    if proof is None:
+        return CLEAR
+    material = free - threads >= MATERIAL_IDLE_CORES and threads < BANDWIDTH_BOUND_THREADS
+    return Firing(
+        "warning" if material else "info",
+        f"The CPU is the bottleneck, on {threads} of {counted(free, 'free core')}",
+        (f"{counted(threads, 'busy thread')} use {used:.1f} CPUs", proof),
+        (Fix("uses every free core", thread_flags(free)),),
+    )
+
+
+def _cpu_computes(case: Case) -> str | None:
+    share = cpu_share(case, "weights", "attention")
+    if share is not None:
+        return f"{share:.0%} of it computes the model" if share >= COMPUTING_SHARE else None
+    active = case.footprint.active_bytes(0)
+    if active and sum(active) and active[1] >= CPU_WEIGHT_SHARE * sum(active):
+        return f"{active[1] / sum(active):.0%} of the weights that a token reads are on the CPU"
+    return None
+
+
+RULE = Rule(
+    "threads-underused",
+    "THREADS",
+    judge,
+    symptom_of=("cpu-fallback", "partial-offload", "op-on-cpu"),
+)

@@ -1,0 +1,159 @@
+"""The diagnosis of one server process, from its first Sample to its last."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spilltop.diagnosis.case import Case
+from spilltop.diagnosis.findings import RAISE_AFTER_S, FindingBoard
+from spilltop.diagnosis.frame import Finding, ServerFrame, WorkPhase
+from spilltop.diagnosis.hotspots import HotspotLedger, ProfiledPhase
+from spilltop.diagnosis.identity import model_name, request_gaps
+from spilltop.diagnosis.interval import Interval, moment_between
+from spilltop.diagnosis.memory.footprint import FootprintTracker
+from spilltop.diagnosis.moment import ENOUGH_S, Evidence, Moment
+from spilltop.diagnosis.phase import INFERRED_SOURCES, Activity, PhaseDetector, worked_s
+from spilltop.diagnosis.rates import rate
+from spilltop.diagnosis.rules.base import Rule
+from spilltop.diagnosis.runs import Run
+from spilltop.diagnosis.verdict import verdict
+from spilltop.probes.readings.api import Totals
+from spilltop.probes.readings.sample import Server
+
+# A pasted dmon log may be two lines long, and there will be no more to wait for.
+BRIEF_ENOUGH_S = 1.5
+
+
+class ServerDiagnosis:
+    def __init__(self, rules: Sequence[Rule], now: float, *, brief: bool = False) -> None:
+        self._board = FindingBoard(rules, 0 if brief else RAISE_AFTER_S)
+        self._evidence = Evidence(BRIEF_ENOUGH_S if brief else ENOUGH_S)
+        self._detector = PhaseDetector(now)
+        self._footprints = FootprintTracker()
+        self._hotspots = HotspotLedger()
+        self._previous: Server | None = None
+        self._totals = Totals()
+        self._worked_at: float | None = None
+        self._speeds: dict[WorkPhase, float] = {}
+        self._profiled_phase: ProfiledPhase | None = None
+        self._tool = "perf"
+
+    def update(
+        self, server: Server, interval: Interval, loads: tuple[Run, ...] = ()
+    ) -> tuple[ServerFrame, tuple[Finding, ...]]:
+        sample, launch, detector = interval.sample, server.launch, self._detector
+        now = sample.taken_at
+        footprint = self._footprints.update(server, sample.survey.gpus)
+        gpus = sample.survey.gpus
+        if launch.pid is not None:
+            gpus = tuple(gpu for gpu in gpus if gpu.card.index in footprint.gpu_indices)
+        moment = moment_between(self._previous, server, interval)
+        self._previous = server
+        activity = detector.update(sample, server, moment.cpu, gpus, interval.duration_s)
+        moment, working = self._book(moment, activity, now)
+        requests = detector.ledger.requests
+        self._note_speeds(activity)
+        if server.profile:
+            self._tool = server.profile.tool
+            self._hotspots.add(server.profile.hits, detector.timeline.phase_at)
+        profiles = self._hotspots.profiles(self._tool)
+        if activity.phase in ("prefill", "decode", "unknown") and activity.phase in profiles:
+            self._profiled_phase = activity.phase
+        shown = self._profiled_phase or next(iter(profiles), None)
+
+        case = Case(
+            server=server,
+            host=sample.host,
+            survey=sample.survey,
+            gpus=gpus,
+            footprint=footprint,
+            phase=activity.phase,
+            now=moment,
+            evidence=self._evidence,
+            profiles=profiles,
+            requests=requests,
+            recent_tokens_per_s=self._speeds,
+            loads=loads,
+        )
+        findings = self._board.update(case, sample.wall_time, working=working)
+        resting = self._worked_at is not None and not activity.busy and activity.phase != "stalled"
+        idle_s = round(now - (self._worked_at or 0), 1) if resting else None
+        since, poll = detector.timeline.since, detector.poll
+        own_cgroup = server.cgroup is not None and bool(server.cgroup.pressure)
+        frame = ServerFrame(
+            pid=launch.pid,
+            kind=launch.kind,
+            verdict=verdict(case, findings, self._board, idle_s),
+            program=launch.program,
+            version=server.api.props.version if server.api else None,
+            address=server.address,
+            model=model_name(server),
+            quant=server.model.quant if server.model else None,
+            backend=footprint.backend,
+            flags=launch.flags,
+            context_tokens=footprint.settings.context_tokens,
+            slots=server.api.props.slots if server.api else None,
+            busy_slots=len(detector.ledger.active)
+            if poll and poll.slots is not None
+            else self._totals.running,
+            queued_requests=self._totals.waiting,
+            kv_used_share=self._totals.kv_used_share,
+            preemptions_per_s=moment.preemptions_per_s,
+            gpu_indices=footprint.gpu_indices,
+            phase=activity.phase,
+            phase_source=activity.source,
+            phase_inferred=activity.source in INFERRED_SOURCES,
+            phase_elapsed_s=None if since is None else round(max(now - since, 0), 1),
+            decode_tokens_per_s=activity.decode_tokens_per_s,
+            prefill_tokens_per_s=activity.prefill_tokens_per_s,
+            prefill_progress=activity.prefill_progress,
+            prefill_left_s=activity.prefill_left_s,
+            recent_tokens_per_s=self._speeds,
+            placement=footprint.placement,
+            memory=footprint.memory,
+            cpu=moment.cpu,
+            pressure=moment.pressure if own_cgroup else {},
+            paging=moment.paging,
+            hotspots=profiles[shown].hotspots if shown else (),
+            hotspots_phase=shown,
+            profiles=profiles,
+            requests=requests,
+            request_gaps=request_gaps(server, poll),
+        )
+        return frame, findings
+
+    def _book(self, moment: Moment, activity: Activity, now: float) -> tuple[Moment, bool]:
+        """Complete the Moment, and add it to the evidence if it was mostly work."""
+        seconds = self._detector.timeline.seconds_by_phase(now - moment.duration_s, now)
+        phase = max(seconds, key=seconds.__getitem__, default=activity.phase)
+        half_s = moment.duration_s / 2
+        working = 0 < half_s <= worked_s(seconds, busy=activity.busy)
+        poll, before = self._detector.poll, self._totals
+        self._totals = (poll and poll.totals) or Totals()
+        moment = replace(
+            moment,
+            phase=phase
+            if seconds.get(phase, math.inf) >= half_s
+            else "mixed"
+            if working
+            else phase,
+            decode_tokens_per_s=activity.decode_tokens_per_s,
+            decode_held_s=activity.decode_held_s,
+            queued_requests=self._totals.waiting,
+            preemptions_per_s=rate(before.preemptions, self._totals.preemptions, moment.duration_s),
+        )
+        if working:
+            self._evidence.add(moment, phase_is_independent=activity.source != "gpu")
+        if working or activity.busy:
+            self._worked_at = now
+        return moment, working
+
+    def _note_speeds(self, activity: Activity) -> None:
+        latest = self._detector.ledger.requests[::-1]
+        speeds: dict[WorkPhase, float | None] = {
+            "prefill": activity.prefill_tokens_per_s
+            or next((r.prefill_tokens_per_s for r in latest if r.prefill_tokens_per_s), None),
+            "decode": activity.decode_tokens_per_s
+            or next((r.decode_tokens_per_s for r in latest if r.decode_tokens_per_s), None),
+        }
+        self._speeds = self._speeds | {phase: speed for phase, speed in speeds.items() if speed}
