@@ -44,7 +44,6 @@ SHAPES = {
     "│": [_DOWN],
     "┐": [_LEFT, (4, 9, 1, 10)],
     "┘": [_LEFT, _UP],
-    "╴": [_LEFT],
     "╵": [_UP],
     "_": [(0, CELL_HEIGHT - 2, CELL_WIDTH, 1)],
     **{shade: [_FULL] for shade in "░▒▓"},

@@ -22,7 +22,7 @@ from spilltop.tui.terminal import Terminal
 from spilltop.tui.viewer import Viewer
 
 _NOTICE_S = 15
-_SILENCE_CHECK_S = 5
+_SILENCE_CHECK_S = 2
 _EXIT_PATIENCE_S = 2
 """How long a terminal that takes no output may delay the exit."""
 
@@ -48,6 +48,7 @@ def show(
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+        signal.alarm(0)
         app.loop.close()
     if app.failure:
         raise app.failure
@@ -144,7 +145,7 @@ class Monitor(App[None], inherit_bindings=False):
         if self._ended:
             return "ENDED"
         silent_s, interval_s = time.monotonic() - self._received_at, self._viewer.history.interval_s
-        if interval_s and silent_s > max(GAP_INTERVALS * interval_s, _SILENCE_CHECK_S):
+        if interval_s and silent_s > GAP_INTERVALS * max(interval_s, 1):
             return f"STALE {duration(silent_s)}"
         return ""
 

@@ -1,11 +1,10 @@
 """The last hour of Frames, in a few MiB."""
 
+import pickle
 import zlib
 from bisect import bisect_right
 from collections import deque
 from typing import NamedTuple
-
-from msgspec import Struct, msgpack
 
 from spilltop.diagnosis.frame import Frame
 from spilltop.tui.series import KEPT_S
@@ -16,7 +15,7 @@ _BASE_LIFE_S = 120
 _ENTRY_OVERHEAD_BYTES = 150
 
 
-class Moment(Struct, frozen=True, array_like=True):
+class Moment(NamedTuple):
     frame: Frame
     seats: tuple[int, ...]
     """One for each of the Frame's servers. A restarted server gets its old seat."""
@@ -33,7 +32,10 @@ class _Entry(NamedTuple):
 
 
 class Archive:
-    """Each Frame is compressed against a recent one, its base, which it mostly repeats."""
+    """Each Frame is compressed against a recent one, its base, which it mostly repeats.
+
+    The pickles never leave this process.
+    """
 
     def __init__(self) -> None:
         self._entries: deque[_Entry] = deque()
@@ -50,7 +52,7 @@ class Archive:
         second = moment.second
         if second < self._paid_until_s and not needed:
             return
-        encoded = msgpack.encode(moment)
+        encoded = pickle.dumps(moment)
         cost_bytes = _ENTRY_OVERHEAD_BYTES
         outgrown = len(encoded) > 1.2 * len(self._base)
         if outgrown or second - self._base_second >= _BASE_LIFE_S:
@@ -71,4 +73,5 @@ class Archive:
         after = bisect_right(self._entries, second, key=lambda entry: entry.second)
         entry = self._entries[max(after - 1, 0)]
         unpacker = zlib.decompressobj(zdict=zlib.decompress(entry.packed_base))
-        return msgpack.decode(unpacker.decompress(entry.packed), type=Moment)
+        moment: Moment = pickle.loads(unpacker.decompress(entry.packed))
+        return moment

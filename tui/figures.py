@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from spilltop.diagnosis.frame import ServerFrame
+from spilltop.diagnosis.frame import GpuFrame, ServerFrame
 from spilltop.diagnosis.text import GIB, size
 from spilltop.tui.inks import FAINT, PLAIN, Ink
 from spilltop.tui.rows import Span
@@ -43,6 +43,10 @@ def clock(epoch_s: float) -> str:
         return time.strftime("%H:%M:%S", time.localtime(epoch_s))
     except (OverflowError, OSError, ValueError):  # a recording can hold any number
         return MISSING
+
+
+def gpu_name(gpu: GpuFrame) -> str:
+    return gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 
 def server_name(server: ServerFrame) -> str:

@@ -54,17 +54,18 @@ def screen_rows(viewer: Viewer, captions: Captions, width: int, height: int) -> 
     if captions.notice:
         footer = wrap([MARGIN], (captions.notice, f"{STRONG} {ACCENT}"), width - 1, 3)
     room = height - len(rows) - len(footer)
-    rows += verdict_panel(scene, width, 1 if viewer.view else _verdict_height(width, room))
+    rows += verdict_panel(scene, width, *((1, 1) if viewer.view else _verdict_heights(width, room)))
     room = max(height - len(rows) - len(footer), 0)
     if room > 1:
         rows += _view(viewer, scene, width, room) if viewer.view else overview(scene, width, room)
     return (rows + [[]] * (height - len(rows) - len(footer)) + footer)[:height]
 
 
-def _verdict_height(width: int, room: int) -> int:
-    """A narrow pane needs more rows for the same words, and a tall one has rows for evidence."""
-    wanted = (4 if width >= 70 else 6) + (room >= 32) + (room >= 44)
-    return max(min(wanted, room - 4), min(room, 2))
+def _verdict_heights(width: int, room: int) -> tuple[int, int]:
+    """The most rows that it may take, and the usual number. Narrow panes need more."""
+    usual = 3 if room < 28 else 4 if room < 36 else 5 if room < 44 else 6
+    most = usual + (2 if width >= 70 else 4)
+    return max(min(most, room - 4), min(room, 2)), usual
 
 
 def _view(viewer: Viewer, scene: Scene, width: int, height: int) -> list[Row]:
@@ -77,8 +78,8 @@ def _view(viewer: Viewer, scene: Scene, width: int, height: int) -> list[Row]:
     heading = page.heading[-max(height - 2, 1) :]
     viewer.page_rows = room = max(height - 1 - len(heading), 1)
     hidden = max(len(page.rows) - room, 0)
-    if page.selected is not None:
-        viewer.scroll = min(max(viewer.scroll, page.selected - room + 1), page.selected)
+    if page.selected:
+        viewer.scroll = min(max(viewer.scroll, page.selected.stop - room), page.selected.start)
     viewer.scroll = min(viewer.scroll, hidden)
     first = hidden - viewer.scroll if page.from_end else viewer.scroll
     place = f"↑↓ {first + 1}-{first + room} of {len(page.rows)}" if hidden else ""
@@ -97,9 +98,8 @@ def _keys(viewer: Viewer, scene: Scene, captions: Captions, width: int) -> Row:
         keys += ["p live", "←→ scrub", "-+ zoom", "[] finding"]
     if len(scene.frame.servers) > 1:
         keys.append("tab server")
-    keys += ["? help" if viewer.view else "enter evidence", "f findings"]
-    keys += ["h hotspots", "d dmon", "r requests", "s sources"]
-    keys += [*([] if scene.paused else ["p pause", "← rewind"]), *captions.save_keys]
+    keys += ["f findings", "h hotspots", "d dmon", "r requests", "s sources"]
+    keys += [*([] if scene.paused else ["p pause", "← rewind", "-+ zoom"]), *captions.save_keys]
     hints = [key.partition(" ") for key in keys]
     parts = [[(key, STRONG), (f" {meaning}", FAINT)] for key, _, meaning in hints]
     return [MARGIN, *join(parts, width - 1, GAP)]

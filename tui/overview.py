@@ -27,7 +27,7 @@ def overview(scene: Scene, width: int, height: int) -> list[Row]:
         lower = _stacked(scene, width, height, timeline)
     room = height - len(lower)
     upper = timeline.rows(room)
-    return upper + [[]] * (room - len(upper)) + lower
+    return upper + lower
 
 
 def _stacked(scene: Scene, width: int, height: int, timeline: Timeline) -> list[Row]:
@@ -40,13 +40,14 @@ def _stacked(scene: Scene, width: int, height: int, timeline: Timeline) -> list[
         (comparison_panel, 3),
         (gpu_panel, 0 if gpus < 2 else 2 + gpus * 20 // (width + 3)),
         (gpu_panel, 0 if gpus < 2 else 1 + gpus),
-        (None, timeline.rows_for(rank=5)),
         (memory_panel, 3 if gpus else 2),
+        (None, timeline.rows_for(rank=4)),
+        (gpu_panel, 1 if gpus < 2 else 0),
         (hotspot_panel, 4),
-        (gpu_panel, 2),
-        (None, timeline.rows_for(rank=8)),
+        *((None, rows + 1) for rows in range(timeline.rows_for(rank=7))),
+        (hotspot_panel, 5),
         (memory_panel, 4),
-        (hotspot_panel, 6),
+        (hotspot_panel, 7),
         (comparison_panel, 6),
         (gpu_panel, 3 + gpus),
         (None, timeline.rows_for(rank=99) + 1),

@@ -1,13 +1,14 @@
 """A row of the screen, and the ways to cut, wrap and combine rows."""
 
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from rich.cells import cell_len, chop_cells, set_cell_size
 
 from spilltop.diagnosis.text import plain
-from spilltop.tui.inks import FAINT, PLAIN, STRONG, Ink
+from spilltop.tui.inks import ACCENT, FAINT, PLAIN, STRONG, Ink
 
 Span = tuple[str, Ink]
 Row = list[Span]
@@ -15,6 +16,9 @@ Row = list[Span]
 MARGIN: Span = (" ", PLAIN)
 DOT: Span = (" · ", FAINT)
 GAP: Span = ("  ", PLAIN)
+
+# For wrapping, a flag and its value are one word, and so are a figure and its unit.
+_WORD = re.compile(r"-[\w-]+ \d\S*|\S*\d (?:[GM]i?B|s\b|tok/s)\S*|\S+")
 
 
 def cells(text: str) -> int:
@@ -53,8 +57,8 @@ def spread(left: Row, right: Row, width: int) -> Row:
     return fit(left, width - length(right)) + right
 
 
-def join(parts: Iterable[Span | Row], width: int, separator: Span = DOT) -> Row:
-    """The first part, and each later one that still fits. Empty parts are left out."""
+def join(parts: Iterable[Span | Row], width: int = 10_000, separator: Span = DOT) -> Row:
+    """The first part, and the later ones for as long as they fit. Empty parts are left out."""
     row: Row = []
     for part in parts:
         spans = part if isinstance(part, list) else [part]
@@ -62,29 +66,48 @@ def join(parts: Iterable[Span | Row], width: int, separator: Span = DOT) -> Row:
             continue
         if row:
             spans, needed = [separator, *spans], needed + len(separator[0])
-        if needed <= width or not row:
-            row += spans
-            width -= needed
+            if needed > width:
+                break
+        row += spans
+        width -= needed
     return row
 
 
-def wrap(lead: Row, span: Span, width: int, limit: int | None = None) -> list[Row]:
-    """Text that hangs after `lead`, on at most `limit` rows."""
+def wrap(
+    lead: Row, span: Span, width: int, limit: int = 1000, indent: int | None = None
+) -> list[Row]:
+    """Text that follows `lead`, on at most `limit` rows. The later ones hang under the first."""
     text, ink = span
-    indent = length(lead)
-    room = max(width - indent, 2)
+    indent = length(lead) if indent is None else indent
+    later_room = max(width - indent, 2)
+    room = max(width - length(lead), 2)
     lines = [""]
-    # A flag stays with its value, and a figure with its unit.
-    for word in re.findall(r"-[\w-]+ \d\S*|\S*\d (?:[GM]i?B|s\b|tok/s)\S*|\S+", plain(text)):
-        if lines[-1] and cells(lines[-1]) + 1 + cells(word) <= room:
-            lines[-1] += f" {word}"
+    for word in _WORD.findall(plain(text)):
+        longer = f"{lines[-1]} {word}".lstrip()
+        if cells(longer) <= room:
+            lines[-1] = longer
+        elif cells(word) <= later_room:
+            lines.append(word)
+            room = later_room
         else:
-            lines += chop_cells(word, room) if cells(word) > room else [word]
-    lines = lines[1:] or lines
-    if limit is not None and len(lines) > limit:
-        lines[max(limit, 1) - 1 :] = [" ".join(lines[max(limit, 1) - 1 :])]
-    leads = [lead] + [[blank(indent)]] * len(lines)
-    return [clip([*head, (line, ink)], width) for head, line in zip(leads, lines, strict=False)]
+            head = chop_cells(longer, room)[0]
+            lines[-1:] = [head, *chop_cells(longer[len(head) :].lstrip(), later_room)]
+            room = later_room
+    last = max(limit, 1) - 1
+    if len(lines) > last:
+        lines[last:] = [" ".join(lines[last:])]
+    leads = [lead] + [[blank(indent)]] * (len(lines) - 1)
+    return [clip([*head, (line, ink)], width) for head, line in zip(leads, lines, strict=True)]
+
+
+def remedy(text: str, width: int) -> list[Row]:
+    """A step to take. A command is continued with backslashes, so that it runs when pasted."""
+    if not text.startswith(("sudo ", "/")) or cells(text) + 3 <= width:
+        return wrap([blank(3)], (text, ACCENT), width)
+    lines = textwrap.wrap(
+        plain(text), max(width - 1, 1), drop_whitespace=False, break_on_hyphens=False
+    )
+    return [[(f"{line}\\", ACCENT)] for line in lines[:-1]] + [[(lines[-1], ACCENT)]]
 
 
 def rule(title: str, width: int, *notes: Span) -> Row:

@@ -8,6 +8,8 @@ from spilltop.probes.readings.system import Resource
 from spilltop.tui.inks import PHASE_INKS
 
 KEPT_S = 3600
+_LARGEST = 1e15
+"""Above any real reading. A recording can hold one that would overflow the storage."""
 NO_VALUE = -1.0
 """Below every reading, so `max` passes over it."""
 PHASES: tuple[Phase, ...] = tuple(PHASE_INKS)
@@ -30,7 +32,7 @@ class Series:
         for skipped in range(self.last_second + 1, seconds.start)[-KEPT_S:]:
             self._ring[skipped % KEPT_S] = NO_VALUE
         for second in seconds:
-            self._ring[second % KEPT_S] = value
+            self._ring[second % KEPT_S] = min(value, _LARGEST)
         self.last_second = seconds[-1]
 
     def between(self, start: int, stop: int) -> list[float]:

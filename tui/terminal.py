@@ -17,6 +17,8 @@ _ESCAPE_WAITS = 6
 
 
 class Terminal(LinuxDriver):
+    """SIGALRM makes it give up on a terminal that takes no more output."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         # Textual draws on stderr, which may have been sent elsewhere.
@@ -26,14 +28,14 @@ class Terminal(LinuxDriver):
 
     def write(self, data: str) -> None:
         unwritten = data.encode(errors="replace")
-        try:
-            while unwritten:
+        while unwritten:
+            try:
                 unwritten = unwritten[os.write(self._output, unwritten) :]
-        except BlockingIOError:
-            select.select([], [self._output], [])
-            self.write(unwritten.decode(errors="ignore"))
-        except OSError:
-            self._hang_up()
+            except BlockingIOError:
+                select.select([], [self._output], [])
+            except OSError:
+                self._hang_up()
+                return
 
     def run_input_thread(self) -> None:
         """Textual's own wakes ten times a second, and spins once the terminal has gone."""
@@ -56,14 +58,17 @@ class Terminal(LinuxDriver):
                 self.process_message(message)
 
     def disable_input(self) -> None:
-        if self._key_thread and self._key_thread.is_alive():
+        if self._is_listening():
             os.write(self._wake_writer, b".")
         super().disable_input()
 
-    def close(self) -> None:
-        super().close()
-        signal.alarm(0)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    def resume_application_mode(self) -> None:
+        # SIGCONT also follows SIGSTOP, which gave no chance to suspend.
+        if not self._is_listening():
+            super().resume_application_mode()
+
+    def _is_listening(self) -> bool:
+        return self._key_thread is not None and self._key_thread.is_alive()
 
     def _read(self) -> bytes:
         with suppress(OSError):

@@ -82,6 +82,16 @@ COMPARISON = Comparison(
     cpu_weight_bytes=Measure(1.7 * GIB, 0),
     like_depth=True,
 )
+REQUEST = Request(
+    task=1,
+    start_time=START,
+    finished=True,
+    prompt_tokens=2900,
+    context_used_tokens=3080,
+    first_token_s=7.1,
+    prefill_tokens_per_s=410,
+    decode_tokens_per_s=11.4,
+)
 SOURCES = (
     SourceStatus("nvml", "ok", "1 GPU"),
     SourceStatus("log", "missing", "the output goes to a terminal", "add --log FILE", PID),
@@ -125,7 +135,7 @@ def server(phase="decode", **changes):
         hotspots=PROFILE.hotspots,
         hotspots_phase="decode",
         profiles={"prefill": PROFILE, "decode": PROFILE},
-        requests=(Request(1, START, 0, True, 2900, None, 180, 3080, 7.1, 410, 11.4),),
+        requests=(REQUEST,),
         request_gaps={"cached_tokens": "needs the server's log"},
     )
     return replace(base, **changes)

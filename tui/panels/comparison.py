@@ -22,7 +22,7 @@ def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
     title = "before → after"
     rows = [rule(title, width, *(flags or [("same flags", FAINT)]))]
     entries = _measures(comparison)
-    if length(join(flags, 10_000)) > width - len(title) - 7:
+    if length(join(flags)) > width - len(title) - 7:
         rows = [rule(title, width)]
         entries = [[flag] for flag in flags] + entries
     for entry in entries:

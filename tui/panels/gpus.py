@@ -1,8 +1,10 @@
 """Each GPU's link, power, heat, clocks and tenants."""
 
+import re
+
 from spilltop.diagnosis.frame import GpuFrame
 from spilltop.diagnosis.text import size, throughput
-from spilltop.tui.figures import MISSING, figure, optional, out_of, percent
+from spilltop.tui.figures import MISSING, figure, gpu_name, optional, out_of, percent
 from spilltop.tui.inks import CRITICAL, FAINT, PLAIN, STRONG, WARNING
 from spilltop.tui.rows import MARGIN, Row, Span, beside, join, rule, table
 from spilltop.tui.scene import Scene
@@ -19,8 +21,13 @@ def gpu_panel(scene: Scene, width: int, height: int) -> list[Row]:
     simulated = ("simulated" if any(gpu.simulated for gpu in gpus) else "", WARNING)
     driver = (f"driver {gpus[0].driver_version}" if gpus[0].driver_version else "", FAINT)
     if len(gpus) == 1:
-        title = rule("gpu", width, simulated, (_name(gpus[0]), FAINT), driver)
-        return [title, _details(gpus[0], width), *_tenants(scene, width)][:height]
+        details = _details(gpus[0])
+        if height == 1:
+            return [rule("gpu", width, *details)] if join(details) else []
+        title = rule("gpu", width, simulated, (gpu_name(gpus[0]), FAINT), driver)
+        rows = [[MARGIN, *join(details, width - 2)]] if join(details) else []
+        rows += _tenants(scene, width)
+        return [title, *rows][:height] if rows else []
     lines = [_line(scene, gpu) for gpu in gpus]
     if height <= len(gpus):
         return [rule("gpus", width, simulated, ("sm, VRAM", FAINT)), *_grid(lines, width)][:height]
@@ -28,13 +35,9 @@ def gpu_panel(scene: Scene, width: int, height: int) -> list[Row]:
     if height == len(gpus) + 1:
         # There is no row to spare, so the titles sit on the panel's rule.
         heading = "".join(text for text, _ in titles).ljust(width)
-        heading = heading.replace("  ", "──").replace("─ ", "──")
+        heading = re.sub("(?<= ) +(?= )", lambda gap: "─" * len(gap[0]), heading)
         return [[("─ ", FAINT), ("gpus", STRONG), (heading[6:], FAINT)], *rows]
     return [rule("gpus", width, simulated, driver), titles, *rows, *_tenants(scene, width)][:height]
-
-
-def _name(gpu: GpuFrame) -> str:
-    return gpu.name.removeprefix("NVIDIA ").removeprefix("GeForce ")
 
 
 def _trouble(gpu: GpuFrame) -> Span:
@@ -50,11 +53,11 @@ def _power(gpu: GpuFrame) -> Span:
     return optional(gpu.power_w, lambda watts: f"{watts:.0f}{limit} W")
 
 
-def _details(gpu: GpuFrame, width: int) -> Row:
+def _details(gpu: GpuFrame) -> list[Span]:
     link = "unified memory" if gpu.unified else str(gpu.link or "")
     if gpu.link and gpu.max_link and gpu.link != gpu.max_link:
         link += f" of {str(gpu.max_link).removeprefix('PCIe ')}"
-    parts = [
+    return [
         _trouble(gpu),
         _power(gpu),
         optional(gpu.temperature_c, "{:.0f}°C".format),
@@ -62,7 +65,6 @@ def _details(gpu: GpuFrame, width: int) -> Row:
         optional(gpu.sm_clock_mhz, "sm {} MHz".format),
         optional(gpu.mem_clock_mhz, "mem {} MHz".format),
     ]
-    return [MARGIN, *(join(parts, width - 2) or [("no power, heat or link readings", FAINT)])]
 
 
 def _tenants(scene: Scene, width: int) -> list[Row]:
@@ -84,7 +86,7 @@ def _line(scene: Scene, gpu: GpuFrame) -> Row:
     trouble, trouble_ink = _trouble(gpu)
     line = [
         (str(gpu.index), STRONG),
-        (_name(gpu), PLAIN),
+        (gpu_name(gpu), PLAIN),
         (trouble.split(",")[0].removeprefix("hardware-").removeprefix("power-"), trouble_ink),
         figure(gpu.sm_percent, lambda value: percent(value).rjust(4)),
         figure(gpu.mem_percent, lambda value: percent(value).rjust(4)),

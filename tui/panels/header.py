@@ -2,7 +2,7 @@
 
 from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.text import counted, duration
-from spilltop.tui.figures import clock, optional, server_name
+from spilltop.tui.figures import clock, gpu_name, optional, server_name
 from spilltop.tui.inks import (
     ACCENT,
     FAINT,
@@ -23,7 +23,7 @@ _NAME_CELLS = 22
 
 def header(scene: Scene, width: int, banner: str, status: str) -> list[Row]:
     tags = _tags(scene, banner, status)
-    right = join(tags, 10_000, MARGIN)
+    right = join(tags, separator=MARGIN)
     room = width - length(right) - 2
     if room >= _NAME_CELLS or not right:
         rows = [spread([MARGIN, *clip(join(_facts(scene), room), room)], right, width)]
@@ -49,19 +49,19 @@ def _tags(scene: Scene, banner: str, status: str) -> list[Span]:
     return [*tags, (banner and f"{banner} ", ACCENT)]
 
 
-def _facts(scene: Scene) -> list[Span]:
+def _facts(scene: Scene) -> list[Span | Row]:
     server, gpus, host = scene.server, scene.gpus, scene.frame.host
     if len(gpus) == 1:
-        hardware = [(gpus[0].name, FAINT), (str(gpus[0].link or ""), FAINT)]
+        hardware = [(gpu_name(gpus[0]), FAINT), (str(gpus[0].link or ""), FAINT)]
     elif gpus:
         hardware = [(counted(len(gpus), "GPU"), FAINT)]
     else:
         hardware = [(host.cpu_name if host else "", FAINT)]
     if server is None:
         return [("spilltop", STRONG), *hardware]
+    name = (f"{server.program or server.kind} {server_name(server)}", STRONG)
     return [
-        (f"{server.program or server.kind} {server_name(server)}", STRONG),
-        (_model(server), PLAIN),
+        join([name, (_model(server), PLAIN)]),
         optional(server.context_tokens, "ctx {}".format),
         *hardware,
         (server.backend or "", FAINT),

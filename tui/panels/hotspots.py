@@ -4,7 +4,21 @@ from spilltop.diagnosis.frame import CpuUse, Hotspot, PhaseProfile, SymbolClass
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.tui.figures import optional
 from spilltop.tui.inks import ACCENT, FAINT, GOOD, PLAIN, STRONG, WARNING, Ink
-from spilltop.tui.rows import MARGIN, Row, Span, beside, clip, fit, gauge, rule, spread, wrap
+from spilltop.tui.rows import (
+    MARGIN,
+    Row,
+    Span,
+    beside,
+    clip,
+    fit,
+    gauge,
+    join,
+    length,
+    remedy,
+    rule,
+    spread,
+    wrap,
+)
 from spilltop.tui.scene import Scene
 
 CLASS_INKS: dict[SymbolClass, Ink] = {
@@ -17,6 +31,7 @@ CLASS_INKS: dict[SymbolClass, Ink] = {
     "other": FAINT,
 }
 _THREAD_CELLS = 36
+_ROOMY_HEIGHT = 7
 
 
 def hotspot_panel(scene: Scene, width: int, height: int, phase: str | None = None) -> list[Row]:
@@ -30,11 +45,19 @@ def hotspot_panel(scene: Scene, width: int, height: int, phase: str | None = Non
     profile = next((each for name, each in server.profiles.items() if name == phase), None)
     if profile:
         title = f"cpu hotspots · {profile.tool}" + ("" if phase == "unknown" else f" · {phase}")
-        return [rule(title, width, *figures), *profile_rows(profile, width, height - 1)][:height]
-    source = profiler(scene)
-    advice = no_profile(source, width, max(height - 2, 1))
-    threads = thread_rows(server.cpu, width, height - 1 - len(advice))
-    return [rule("cpu by thread", width, *figures), *threads, *advice][:height]
+        rows = _heading(title, figures, width, height)
+        return [*rows, *profile_rows(profile, width, height - len(rows))][:height]
+    rows = _heading("cpu by thread", figures, width, height)
+    advice = no_profile(profiler(scene), width, max(height - len(rows) - 1, 1))
+    threads = thread_rows(server.cpu, width, height - len(rows) - len(advice))
+    return [*rows, *threads, *advice][:height]
+
+
+def _heading(title: str, figures: list[Span], width: int, height: int) -> list[Row]:
+    """The figures go on the rule, unless it is too short for them and there is a row to spare."""
+    if height < _ROOMY_HEIGHT or sum(bool(text) for text, _ in figures) <= (width - 30) // 16:
+        return [rule(title, width, *figures)]
+    return [rule(title, width), [MARGIN, *join(figures, width - 2)]]
 
 
 def counters(cpu: CpuUse) -> list[Span]:
@@ -92,9 +115,14 @@ def no_profile(source: SourceStatus | None, width: int, limit: int) -> list[Row]
         return []
     if source.state in ("ok", "waiting"):
         return [[(" symbols appear once the server has worked for a moment", FAINT)]]
-    lead = [(f" {source.name} {source.state}: ", WARNING)]
+    lead = [(f" {source.name}: ", WARNING)]
     if not source.remedy:
         return wrap(lead, (source.detail, PLAIN), width - 1, limit)
-    rows = wrap(lead, (source.remedy, PLAIN), width - 1)
+    for rows in (
+        wrap(lead, (source.detail, PLAIN), width - 1) + remedy(source.remedy, width),
+        [[*lead, (source.remedy, ACCENT)]],
+    ):
+        if len(rows) <= limit and length(rows[0]) <= width:
+            return rows
     # Part of a command is worse than none.
-    return rows if len(rows) <= limit else [[*lead, ("s shows how to enable it", PLAIN)]]
+    return [[*lead, (f"{source.state}; s shows how to get it", PLAIN)]]

@@ -17,6 +17,7 @@ NOTABLE_PRESSURE_PERCENT = 10
 NOTABLE_BYTES_PER_S = 10e6
 NOTABLE_FAULTS_PER_S = 100
 NOTABLE_LINK_SHARE = 0.1
+_LEAST_LINK_BYTES_PER_S = 1e9
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Lanes:
         server, ink = self._scene.server, PHASE_INKS[phase]
         now, values = self._read([self._seat], phase)
         top = round_up(max(max(values), 1))
-        lane = Lane(phase, (MISSING, FAINT), values, top, f"{top:g}", rank, weight)
+        lane = Lane(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", rank, weight)
         lane.runs = [(0, len(values), ink)]
         if server and server.phase == phase:
             lane.rank = min(rank, 0.5)
@@ -88,7 +89,7 @@ class Lanes:
             self._share("mem", self._gpus, "mem", 100, percent, rank=1.5, weight=2.5),
         ]
         capacity = max((gpu.pcie_capacity_bytes_per_s or 0 for gpu in gpus), default=0)
-        for name, rank, weight in (("rx", 5, 1.5), ("tx", 8, 0)):
+        for name, rank, weight in (("rx", 5, 1.5), ("tx", 6.5, 0)):
             if any(self._has(owner, name) for owner in self._gpus):
                 lane = self._share(f"pcie {name}", self._gpus, name, capacity, throughput, rank)
                 if max(lane.values) >= NOTABLE_LINK_SHARE * lane.top:
@@ -109,9 +110,9 @@ class Lanes:
         rank: float,
         weight: float = 0,
     ) -> Lane:
-        """A meter against its capacity. If that is unknown, there is no gauge."""
+        """A meter against its capacity. That of a link may be unknown: then it has no gauge."""
         now, values = self._read(owners, name)
-        top = max(capacity, max(values) / 1.1) if capacity else round_up(max(max(values), 1e9))
+        top = capacity if capacity > 0 else round_up(max(*values, _LEAST_LINK_BYTES_PER_S))
         lane = Lane(label, figure(now, write, STRONG), values, top, write(top), rank, weight)
         if capacity and now is not None:
             lane.aside = gauge(now / capacity, ASIDE_CELLS, PLAIN)
@@ -124,14 +125,20 @@ class Lanes:
             cpus = (server and server.cpu.cpus_allowed) or host.cpus
             label = "host cpu" if owner == HOST else "cpu"
             lane = self._share(label, [owner], "cpu", cpus, f"{{:.1f}} of {cpus:.3g}".format, 3, 2)
-            lane.top_text = f"{lane.top:.3g}"
+            lane.top_text = f"{lane.top:.3g} CPUs"
             yield lane
 
     def _pressures(self) -> Iterator[Lane]:
+        troubled = set()
         for owner, prefix, demotion in ((HOST, "psi", 0), (self._seat, "cg", 5.5)):
             for resource, short, rank in (("memory", "mem", 4), ("io", "io", 6), ("cpu", "cpu", 7)):
                 if self._has(owner, f"{resource} some"):
-                    yield self._pressure(f"{prefix} {short}", owner, resource, rank + demotion)
+                    lane = self._pressure(f"{prefix} {short}", owner, resource, rank + demotion)
+                    # The cgroup's trouble is news only where the host's lane does not show it.
+                    if lane.weight and resource not in troubled:
+                        lane.rank = 1.2 if resource == "memory" else rank - 1.5
+                        troubled.add(resource)
+                    yield lane
 
     def _pressure(self, label: str, owner: Owner, resource: str, rank: float) -> Lane:
         some, somes = self._read([owner], f"{resource} some")
@@ -142,7 +149,7 @@ class Lanes:
             lane.aside = [(f"full {full:3.0f}%", _alarm(full, CRITICAL))]
         lane.runs = [(0, len(somes), FAINT)]
         if max(somes) >= NOTABLE_PRESSURE_PERCENT:
-            lane.rank, lane.weight = (1.2, 2) if resource == "memory" else (rank / 2 + 1, 1)
+            lane.weight = 2 if resource == "memory" else 1
             lane.runs = runs_of(
                 CRITICAL if full >= NOTABLE_PRESSURE_PERCENT else _alarm(some, WARNING)
                 for some, full in zip(somes, fulls, strict=True)
@@ -164,7 +171,7 @@ class Lanes:
                 lane = Lane(label, shown, values, top, write(top), rank)
                 lane.runs = [(0, len(values), FAINT)]
                 if max(values) >= notable:
-                    lane.rank, lane.weight, lane.runs = rank - 6, 1, [(0, len(values), WARNING)]
+                    lane.rank, lane.weight, lane.runs = rank - 6.5, 1, [(0, len(values), WARNING)]
                 yield lane
 
 

@@ -18,6 +18,7 @@ _FILLS: dict[str, tuple[str, Ink]] = {
     "free": ("·", FAINT),
 }
 _HEAD_CELLS = 20
+_ALIGNED_LEGEND_WIDTH = 80
 
 Parts = dict[str, int]
 Pool = tuple[str, int | None, int | None, Parts]
@@ -41,11 +42,10 @@ def memory_panel(scene: Scene, width: int, height: int) -> list[Row]:
         room = width - _HEAD_CELLS - 2
         if with_bars and total:
             rows.append([*head, MARGIN, *_bar(parts, total, room)])
-            indent = _HEAD_CELLS + 1 if room >= 66 else 2
-            legend = _legend(parts, width - indent, estimated, keyed=True)
-            rows.append([blank(indent), *legend])
+            indent = _HEAD_CELLS + 1 if width >= _ALIGNED_LEGEND_WIDTH else 1
+            rows.append([blank(indent), *_legend(parts, width - indent, estimated)])
         else:
-            rows.append([*head, MARGIN, *_legend(parts, room + 1, estimated, keyed=False)])
+            rows.append([*head, MARGIN, *_legend(parts, room + 1, estimated)])
     return [*rows, [MARGIN, *facts]][:height] if facts else rows[:height]
 
 
@@ -87,7 +87,7 @@ def _ram(scene: Scene, memory: Memory) -> Pool | None:
 
 def _bar(parts: Parts, total: int, width: int) -> Row:
     shown = {name: part for name, part in parts.items() if part > 0 and name != "free"}
-    scale = width / max(total, sum(shown.values()))
+    scale = width / max(total, sum(shown.values()), 1)
     row, drawn, reached = [], 0, 0
     for name, part in shown.items():
         reached += part
@@ -97,17 +97,15 @@ def _bar(parts: Parts, total: int, width: int) -> Row:
     return [*row, (_FILLS["free"][0] * (width - drawn), FAINT)]
 
 
-def _legend(parts: Parts, width: int, estimated: bool, *, keyed: bool) -> Row:
+def _legend(parts: Parts, width: int, estimated: bool) -> Row:
     """In the unit of the total, unless the parts are too small for it."""
     in_gib = max(parts.values()) >= GIB
     entries = []
     for name, part in parts.items():
         if part > 0:
-            glyph, ink = _FILLS[name]
             mark = "~" if estimated and name in ("weights", "KV", "compute") else ""
             amount = f"{part / GIB:.1f}" if in_gib else size(part)
-            key = [(glyph, ink), MARGIN] if keyed and name != "free" else []
-            entries.append([*key, (f"{name} ", FAINT), (mark + amount, PLAIN)])
+            entries.append([(f"{name} ", _FILLS[name][1]), (mark + amount, PLAIN)])
     return join(entries, width, GAP)
 
 

@@ -3,11 +3,11 @@
 from itertools import groupby
 
 from spilltop.diagnosis.frame import SEVERITY_RANK, Phase
-from spilltop.tui.inks import FAINT, LEVEL_INKS, LEVEL_MARKS, PHASE_INKS, PLAIN
+from spilltop.tui.inks import FAINT, LEVEL_INKS, LEVEL_MARKS, PHASE_INKS
 from spilltop.tui.panels.graph import Axis
-from spilltop.tui.rows import Row
+from spilltop.tui.rows import MARGIN, Row
 from spilltop.tui.scene import Scene
-from spilltop.tui.series import PHASES
+from spilltop.tui.series import KEPT_S, PHASES
 
 _RESTING: dict[Phase | None, str] = {None: " ", "unknown": "?", "sleeping": "z", "idle": "·"}
 _TICK_STEPS_S = (15, 30, 60, 120, 300, 600, 1200, 1800)
@@ -48,14 +48,7 @@ def ribbon(scene: Scene, axis: Axis, column_phases: list[Phase | None]) -> Row:
 
 def time_scale(scene: Scene, axis: Axis) -> Row:
     """Times before the horizon, and a mark where each finding was raised."""
-    line = [(" ", PLAIN)] * axis.columns
-    step_s = next((s for s in _TICK_STEPS_S if s >= _TICK_SPACING * axis.column_s), 3600)
-    for ago_s in range(0, scene.horizon - axis.start, step_s):
-        text = f"-{ago_s} s" if step_s < 60 else f"-{ago_s // 60} min"
-        text = f"{text if ago_s else '' if scene.paused else 'now'}╵"
-        end = axis.column(scene.horizon - ago_s) + 1
-        if len(text) <= end <= axis.columns:
-            line[end - len(text) : end] = [(character, FAINT) for character in text]
+    line = [MARGIN] * axis.columns
     raised = [
         episode
         for episode in scene.history.episodes
@@ -64,5 +57,13 @@ def time_scale(scene: Scene, axis: Axis) -> Row:
     for episode in sorted(raised, key=lambda each: SEVERITY_RANK[each.finding.severity]):
         severity = episode.finding.severity
         line[axis.column(episode.raised_second)] = LEVEL_MARKS[severity], LEVEL_INKS[severity]
+    spacing_s = max(_TICK_SPACING, axis.columns // 7) * axis.column_s
+    step_s = next((step for step in _TICK_STEPS_S if step >= spacing_s), _TICK_STEPS_S[-1])
+    for ago_s in range(0, min(scene.horizon - axis.start, KEPT_S + 1), step_s):
+        text = f"-{ago_s} s" if ago_s % 60 else f"-{ago_s // 60} min"
+        text = f"{text if ago_s else '' if scene.paused else 'now'}╵"
+        end = axis.column(scene.horizon - ago_s) + 1
+        if end >= len(text) and line[end - len(text) : end] == [MARGIN] * len(text):
+            line[end - len(text) : end] = [(character, FAINT) for character in text]
     groups = groupby(line, key=lambda span: span[1])
     return [("".join([text for text, _ in group]), ink) for ink, group in groups]

@@ -12,10 +12,10 @@ from spilltop.tui.scene import Scene
 
 _LABEL_CELLS = 9
 _FIGURE_CELLS = 11
-_SCALE_CELLS = 10
 _ASIDE_FROM_WIDTH = 56
-_SCALE_FROM_WIDTH = 100
-_MAX_LANE_ROWS = 8
+_MAX_LANE_ROWS = 10
+_MAX_QUIET_LANE_ROWS = 3
+_TIMED_PHASES = WORKING | {"loading", "stalled"}
 _TIME_SCALE_FROM_LANES = 9
 
 
@@ -23,8 +23,7 @@ class Timeline:
     def __init__(self, scene: Scene, width: int) -> None:
         self._scene, self._width = scene, width
         self._aside_cells = ASIDE_CELLS + 2 if width >= _ASIDE_FROM_WIDTH else 0
-        self._scale_cells = _SCALE_CELLS if width >= _SCALE_FROM_WIDTH else 0
-        self._left_cells = _LABEL_CELLS + _FIGURE_CELLS + self._aside_cells + self._scale_cells + 1
+        self._left_cells = _LABEL_CELLS + _FIGURE_CELLS + self._aside_cells + 2
         self._axis = Axis.of(scene, max(width - self._left_cells - 1, 1))
         self._lanes = list(Lanes(scene, self._axis))
         self._phases = phases(scene, self._axis)
@@ -59,7 +58,7 @@ class Timeline:
         kept = sorted(range(len(lanes)), key=lambda n: lanes[n].rank)[: max(room, 0)]
         heights = [int(n in kept) for n in range(len(lanes))]
         for _ in range(room - len(kept)):
-            growing = [n for n in kept if heights[n] < _MAX_LANE_ROWS]
+            growing = [n for n in kept if heights[n] < _most_rows(lanes[n])]
             if growing:
                 heights[max(growing, key=lambda n: (lanes[n].weight + 0.4) / heights[n])] += 1
         return heights
@@ -68,11 +67,10 @@ class Timeline:
         server, notes = self._scene.server, []
         if server and server.phase in ("prefill", "mixed"):
             ink = PHASE_INKS["prefill"]
-            share = server.prefill_progress
             notes += [
-                optional(server.phase_elapsed_s, lambda s: f"{server.phase} {duration(s)}", ink),
-                optional(share, "{:.0%}".format, ink),
-                optional(server.prefill_left_s, lambda s: f"{duration(s)} left", ink),
+                optional(server.prefill_progress, "prefill {:.0%}".format, ink),
+                optional(server.prefill_left_s, lambda left: f"{duration(left)} left", ink),
+                optional(server.phase_elapsed_s, lambda spent: f"{duration(spent)} so far", ink),
             ]
         if server and server.phase_inferred:
             notes.append((f"phase inferred from {server.phase_source}", FAINT))
@@ -99,19 +97,15 @@ class Timeline:
             elif server.phase_elapsed_s is not None and server.phase in _TIMED_PHASES:
                 aside = f"for {duration(server.phase_elapsed_s)}"
         row = self._cells("phase", (name, ink), [(aside, FAINT)])
-        return [*row, blank(self._scale_cells + 1)]
+        return [*row, blank(2)]
 
     def _lane_cells(self, lane: Lane, place: int, height: int) -> Row:
-        """What stands to the left of one row of a lane's graph."""
-        if place == 0:
-            row = self._cells(lane.label, lane.figure, lane.aside)
-        else:
-            row = [blank(self._left_cells - self._scale_cells - 1)]
-        if not self._scale_cells:
-            return [*row, blank(1)]
-        scale = f"{lane.top_text} ┐" if place == 0 else "0 ┘" if place == height - 1 else "│"
-        scale = f"{lane.top_text} ╴" if height == 1 else scale
-        return [*row, (scale[-_SCALE_CELLS - 1 :].rjust(_SCALE_CELLS + 1), FAINT)]
+        """What stands to the left of one row of a graph: its scale, then its name and figure."""
+        if place < height - 1:
+            scale = "│" if place else f"{lane.top_text} ┐"
+            return [blank(self._left_cells - len(scale)), (scale, FAINT)]
+        row = self._cells(lane.label, lane.figure, lane.aside)
+        return [*row, (" ┘" if height > 1 else "  ", FAINT)]
 
     def _cells(self, label: str, shown: Span, aside: Row) -> Row:
         text, ink = shown
@@ -138,4 +132,5 @@ class Timeline:
         return marked
 
 
-_TIMED_PHASES = WORKING | {"loading", "stalled"}
+def _most_rows(lane: Lane) -> int:
+    return _MAX_LANE_ROWS if lane.weight else _MAX_QUIET_LANE_ROWS

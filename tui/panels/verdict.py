@@ -1,43 +1,38 @@
 """The answer: what holds the server back, and what to change."""
 
-from spilltop.diagnosis.frame import SEVERITY_RANK, Finding
-from spilltop.diagnosis.text import counted, duration
+from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Verdict
+from spilltop.diagnosis.text import duration
 from spilltop.tui.figures import server_name
 from spilltop.tui.inks import FAINT, GOOD, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG, badge
-from spilltop.tui.rows import MARGIN, Row, blank, clip, join, length, spread, wrap
+from spilltop.tui.rows import MARGIN, Row, Span, blank, clip, join, length, spread, wrap
 from spilltop.tui.scene import Scene
 
 _INDENT = blank(2)
-_HANGING_WIDTH = 70
-"""In a narrower pane the title does not hang after the label: it needs the whole width."""
 
 
-def verdict_panel(scene: Scene, width: int, height: int) -> list[Row]:
+def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> list[Row]:
+    """The title and the fix may take `height` rows. Evidence only fills up `usual_height`."""
     verdict = scene.verdict
-    lead = [MARGIN, *label(verdict.level, verdict.label), MARGIN]
-    if height <= 1:
-        return [clip([*lead, (verdict.title, STRONG)], width)]
+    label = (f" {LEVEL_MARKS[verdict.level]} {verdict.label} ", badge(LEVEL_INKS[verdict.level]))
     others = _others(scene, width) if height >= 4 else []
     height -= len(others)
-    notes = _notes(scene, width)
-    kept_for_fix = min(len(_fix(scene, width, height)), height // 2)
-    if width >= _HANGING_WIDTH or height - kept_for_fix < 2:
-        rows = wrap(lead, (verdict.title, STRONG), width - 1, height - kept_for_fix)
-    else:
-        room = width - length(lead) - 1
-        rows = [spread(lead, clip(_notes(scene, room), room), width - 1)]
-        rows += wrap([_INDENT], (verdict.title, STRONG), width, height - kept_for_fix - 1)
-        notes = []
+    fix = _fix(scene, width, height // 2) if height > 1 else []
+    title = (verdict.title, STRONG)
+    rows = wrap([MARGIN, label, MARGIN], title, width - 1, height - len(fix), indent=2)
+    if height <= 1:
+        return rows
     rows += _fix(scene, width, height - len(rows))
+    essential = len(rows)
     for evidence in verdict.evidence:
         proof = wrap([_INDENT, ("· ", FAINT)], (evidence, PLAIN), width - 1)
-        if len(rows) + len(proof) <= height:
+        if len(rows) + len(proof) <= min(height, usual_height):
             rows += proof
-    return _annotated(rows, notes, width, height) + others
-
-
-def label(level: str, text: str) -> Row:
-    return [(f" {LEVEL_MARKS[level]} {text} ", badge(LEVEL_INKS[level]))]
+    caveats = _caveats(verdict)
+    if caveats and not _annotate(rows, caveats, width) and essential < height:
+        rows[height - 1 :] = []
+        rows.append([_INDENT, *join(caveats, width - 3)])
+    _annotate(rows, [("enter: evidence", FAINT)], width)
+    return rows + others
 
 
 def _fix(scene: Scene, width: int, limit: int) -> list[Row]:
@@ -45,30 +40,28 @@ def _fix(scene: Scene, width: int, limit: int) -> list[Row]:
     if fix:
         return wrap([_INDENT, ("fix: ", f"bold {GOOD}")], (fix, PLAIN), width - 1, limit)
     if scene.verdict.level == "waiting" and not scene.server and scene.frame.host:
-        offer = "`spilltop demo` plays a recording of a server in trouble"
+        offer = "Meanwhile, `spilltop demo` plays a recording of a server in trouble."
         return wrap([_INDENT], (offer, PLAIN), width - 1, limit)
     return []
 
 
-def _notes(scene: Scene, width: int) -> Row:
-    verdict = scene.verdict
-    age = "" if verdict.age_s is None else f"{duration(verdict.age_s)} ago"
-    unchecked = verdict.unchecked and f"{counted(len(verdict.unchecked), 'check')} not possible"
-    return join([(age, PLAIN), (unchecked or "", FAINT)], width)
+def _caveats(verdict: Verdict) -> list[Span]:
+    caveats = []
+    if verdict.age_s is not None:
+        caveats.append((f"as of {duration(verdict.age_s)} ago", PLAIN))
+    if verdict.unchecked:
+        caveats.append((f"{len(verdict.unchecked)} not checked", FAINT))
+    return caveats
 
 
-def _annotated(rows: list[Row], notes: Row, width: int, height: int) -> list[Row]:
-    """The notes go at the end of a row with room for them, if need be in place of evidence."""
-    if not notes:
-        return rows
-    notes = [MARGIN, MARGIN, *notes]
-    roomy = (n for n, row in enumerate(rows) if length(row) + length(notes) < width)
-    place = next(roomy, min(len(rows), height - 1))
-    if place < len(rows) and place < 2 and length(rows[place]) + length(notes) >= width:
-        return rows
-    rows = [*rows, []] if place == len(rows) else rows
-    rows[place] = spread(rows[place], notes, width - 1)
-    return rows
+def _annotate(rows: list[Row], notes: list[Span], width: int) -> bool:
+    """Puts the notes at the end of the first row that has room for them, if any has."""
+    note = join(notes)
+    for place, row in enumerate(rows):
+        if length(row) + length(note) + 3 <= width:
+            rows[place] = spread(row, note, width - 1)
+            return True
+    return False
 
 
 def _others(scene: Scene, width: int) -> list[Row]:

@@ -4,12 +4,9 @@ from spilltop.diagnosis.text import duration
 from spilltop.tui.figures import clock
 from spilltop.tui.history import Episode
 from spilltop.tui.inks import FAINT, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG
-from spilltop.tui.rows import Row, fit, table
+from spilltop.tui.rows import Row, blank, table
 from spilltop.tui.scene import Scene
 from spilltop.tui.views.page import Page
-
-_TITLE_CELLS = 24
-"""What the other columns leave for a finding's title, if they can."""
 
 
 def findings_page(scene: Scene, width: int, selected: Episode | None) -> Page:
@@ -19,13 +16,19 @@ def findings_page(scene: Scene, width: int, selected: Episode | None) -> Page:
     several = len(scene.frame.servers) > 1
     titles = ["raised", "cleared", "lasted", "pid" if several else "", "  finding"]
     lines = [[(title, FAINT) for title in titles], *(_line(each, several) for each in episodes)]
-    heading, *rows = table(lines, width - _TITLE_CELLS, shed=(2, 3, 1), left=len(titles))
-    for row, episode in zip(rows, episodes, strict=True):
-        row.append((f"  {episode.finding.title}", FAINT if episode.cleared_time else PLAIN))
-    place = episodes.index(selected) if selected in episodes else 0
-    chosen = "".join(text for text, _ in rows[place])
-    rows[place] = [(text, "reverse") for text, _ in fit([(f"›{chosen[1:]}", PLAIN)], width)]
-    return Page("findings", rows, [heading], selected=place)
+    heading, *heads = table(lines, width, shed=(2, 3, 1), left=len(titles))
+    chosen = selected if selected in episodes else episodes[0]
+    rows: list[Row] = []
+    for head, episode in zip(heads, episodes, strict=True):
+        if episode is chosen:
+            text = "".join(text for text, _ in head)
+            head = [(f"›{text[1:]}".ljust(width), "reverse")]
+        rows += [
+            head,
+            [blank(3), (episode.finding.title, FAINT if episode.cleared_time else PLAIN)],
+        ]
+    first = 2 * episodes.index(chosen)
+    return Page("findings", rows, [heading], selected=range(first, first + 2))
 
 
 def _line(episode: Episode, with_pid: bool) -> Row:

@@ -13,5 +13,5 @@ class Page:
     """Stays in place while the rows scroll."""
     from_end: bool = False
     """Whether it opens on its last rows, and follows them as they come."""
-    selected: int | None = None
-    """The row that has to stay in sight."""
+    selected: range | None = None
+    """The rows that have to stay in sight."""

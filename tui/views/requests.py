@@ -15,6 +15,7 @@ _COLUMNS: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "slot": ("slot", "", count),
     "prompt_tokens": ("prompt", "tokens", count),
     "cached_tokens": ("cached", "tokens", count),
+    "queued_s": ("queued", "for", seconds),
     "first_token_s": ("first", "token", seconds),
     "prefill_tokens_per_s": ("prefill", "tok/s", speed),
     "decoded_tokens": ("output", "tokens", count),
@@ -22,7 +23,7 @@ _COLUMNS: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "context_used_tokens": ("context", "in use", count),
 }
 _TIMINGS = ("first_token_s", "prefill_tokens_per_s", "decode_tokens_per_s")
-_SHED_ORDER = (1, 6, 8, 3, 0, 4)
+_SHED_ORDER = (1, 4, 7, 9, 3, 0, 5)
 
 
 def requests_page(scene: Scene, width: int) -> Page:
@@ -48,7 +49,7 @@ def requests_page(scene: Scene, width: int) -> Page:
     # In a narrow pane the notes would leave no room for the requests.
     if len(notes) > 4:
         return Page("requests", [*rows, [], *notes], [titles, units])
-    return Page("requests", rows, [*notes, titles, units])
+    return Page("requests", rows, [*notes, *([[]] if notes else []), titles, units])
 
 
 def _line(request: Request, marks: dict[str, str]) -> Row:

@@ -1,8 +1,8 @@
 """Each source of readings, its state, and how to get one that is missing."""
 
 from spilltop.probes.readings.source import SourceState
-from spilltop.tui.inks import ACCENT, CRITICAL, FAINT, GOOD, PLAIN, STRONG, WARNING, Ink
-from spilltop.tui.rows import Row, blank, length, table, wrap
+from spilltop.tui.inks import CRITICAL, FAINT, GOOD, PLAIN, STRONG, WARNING, Ink
+from spilltop.tui.rows import Row, blank, length, remedy, table, wrap
 from spilltop.tui.scene import Scene
 from spilltop.tui.views.page import Page
 
@@ -38,5 +38,5 @@ def sources_page(scene: Scene, width: int) -> Page:
         else:
             rows += [head, *wrap([blank(3)], (source.detail, PLAIN), width - 1)]
         if source.remedy:
-            rows += [*wrap([blank(3)], (source.remedy, ACCENT), width - 1), []]
+            rows += [*remedy(source.remedy, width), []]
     return Page("sources", rows)

@@ -1,0 +1,162 @@
+import pytest
+from msgspec.structs import replace
+
+from spilltop.diagnosis.frame import CpuUse, GpuFrame, Memory, Placement
+from spilltop.probes.readings.source import SourceStatus
+from tests.tui import frames
+from tests.tui.frames import OFFLOAD, PID, THRASHING, frame, gpu, server, working
+from tests.tui.screen import Screen
+
+SIZES = [(200, 50), (120, 40), (80, 24), (60, 40), (40, 12)]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_verdict_fix_phase_and_speed_show_at_every_size(size):
+    screen = Screen(frame(0, [OFFLOAD]), size=size)
+    assert "OFFLOAD" in screen.lines()[1]
+    assert OFFLOAD.title in screen.words.replace(" enter: evidence", "")
+    assert f"fix: {OFFLOAD.fix}" in screen.words
+    assert "DECODE" in screen.line("phase")
+    assert "11.4 tok/s" in screen.line("decode")
+    assert len(screen.lines()) == size[1]
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_simulated_gpu_and_the_banner_are_labelled_at_every_size(size):
+    screen = Screen(frame(gpus=(gpu(simulated=True),)), size=size, banner="demo")
+    assert "SIMULATED GPU" in screen.text
+    assert "demo" in screen.text
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_an_idle_verdict_gives_its_age_and_what_was_not_checked(size):
+    idle = server("idle", verdict=replace(frames.HEALTHY, age_s=240))
+    assert "as of 4 min ago · 1 not checked" in Screen(frame(servers=(idle,)), size=size).text
+
+
+def test_a_standard_pane_holds_the_dmon_meters_memory_and_hotspots():
+    words = Screen(frame(), size=(80, 24)).words
+    for expected in (
+        *("sm 31%", "mem 24%", "pcie rx 38 MB/s", "pcie tx 9 MB/s", "cpu 5.9 of 6"),
+        *("psi mem some 0% full 0%", "96/170 W · 61°C · PCIe 4.0 x16", "32/41 layers on GPU"),
+        *("VRAM 11.4/12 GiB weights ~6.3 KV ~3.9", "The CPU computes", "ggml_vec_dot_q4_K_q8_K"),
+    ):
+        assert expected in words
+
+
+def test_graphs_line_up_under_the_phase_ribbon():
+    screen = Screen(*map(working, range(30)), size=(80, 24))
+    ribbon, decode, prefill = (screen.line(name)[-31:-1] for name in ("phase", "decode", "prefill"))
+    assert ribbon.split() == ["·····PREFILL", "DECODE"]
+    assert [cell != "_" for cell in prefill] == [5 <= second < 13 for second in range(30)]
+    assert [cell != "_" for cell in decode] == [second >= 13 for second in range(30)]
+
+
+def test_a_tall_graph_has_a_scale():
+    assert "31.5 GB/s ┐" in Screen(*map(working, range(30)), size=(200, 50)).text
+
+
+def test_a_gap_in_the_frames_is_blank_but_a_slow_interval_is_not():
+    interrupted = Screen(*map(frame, [0, 1, 2, 13, 14]), size=(80, 24))
+    assert interrupted.line("psi mem").endswith(" ___          __ ")
+    slow = Screen(*map(frame, [0, 5, 10]), size=(80, 24))
+    assert slow.line("psi mem").endswith(" ___________ ")
+
+
+def test_prefill_shows_its_time_progress_and_time_left():
+    assert "prefill 44% · 5 s left · 3 s so far" in Screen(working(8), size=(60, 40)).text
+
+
+def test_an_inferred_phase_is_marked():
+    guess = server(phase_inferred=True, phase_source="gpu")
+    screen = Screen(*(frame(second, servers=(guess,)) for second in range(10)))
+    assert screen.line("phase").split() == ["phase", "~DECODE", "inferred", "~decode"]
+    assert "phase inferred from gpu" in screen.text
+
+
+def test_unknown_is_not_drawn_as_zero_and_stale_says_so():
+    assert Screen(frame(gpus=(gpu(sm_percent=None),))).line("sm").split() == ["sm", "–", "┘"]
+    hung = frame(
+        gpus=(gpu(sm_percent=None, state="stale"),), sources=(SourceStatus("nvml", "stale"),)
+    )
+    screen = Screen(hung)
+    assert "stale" in screen.line("sm")
+    assert "nvml stale" in screen.lines()[0]
+
+
+def test_the_meters_of_thrashing_move_into_a_small_pane():
+    assert not Screen(frame(), size=(80, 24)).line("refaults")
+    screen = Screen(frames.thrashing(0), size=(80, 24))
+    assert "full  38%" in screen.line("psi mem")
+    assert "MB/s" in screen.line("refaults")
+    screen.size = 120, 40
+    assert all(map(screen.line, ("cg mem", "cg io", "cg cpu", "swap", "maj flt", "disk rd")))
+
+
+def test_eight_gpus_each_get_a_row_at_80x24_and_unused_ones_are_dim():
+    cards = tuple(gpu(index, sm_percent=50 + index) for index in range(8))
+    screen = Screen(frame(gpus=cards, servers=(server(gpu_indices=(0, 1)),)), size=(80, 24))
+    for index in range(8):
+        assert f"{50 + index}%" in screen.line(f"{index}  RTX 3060")
+        row = screen.rows()[screen.lines().index(screen.line(f"{index}  RTX 3060"))]
+        assert all(ink == "dim" for text, ink in row if text.strip()) == (index > 1)
+    assert "51%" in screen.line("sm")
+
+
+def test_without_a_gpu_its_rows_go_to_the_other_meters():
+    screen = Screen(frame(gpus=(), servers=(server(memory=Memory()),)), size=(80, 24))
+    assert not screen.line("sm")
+    assert "VRAM" not in screen.text
+    assert screen.line("psi cpu")
+
+
+def test_memory_marks_estimates_and_shows_ollamas_claim():
+    exact = replace(server().memory, estimate=False, claimed_gpu_share=1.0)
+    guess = Placement(30, 41, None, "vram", estimate=True)
+    words = Screen(frame(servers=(server(memory=exact, placement=guess),))).words
+    assert "weights 6.3" in words
+    assert "~30/41 layers on GPU" in words
+    assert "Ollama claims 100% GPU" in words
+
+
+def test_without_a_profile_threads_and_the_enabling_command_show():
+    command = "sudo sysctl kernel.perf_event_paranoid=2"
+    denied = SourceStatus("perf", "denied", "it is 4", command, PID)
+    screen = Screen(frame(servers=(server(profiles={}),), sources=(denied,)), size=(80, 24))
+    assert "worker" in screen.line("98%")
+    assert command in screen.text
+
+
+def test_a_restart_shows_before_and_after():
+    words = Screen(frame(servers=(server(comparison=frames.COMPARISON),)), size=(80, 24)).words
+    for expected in ("--ctx-size 32768 → 12288", "decode 11.4 → 31.0 tok/s ×2.7", "32 → 41"):
+        assert expected in words
+
+
+def test_with_no_server_it_shows_the_machine_and_offers_the_demo():
+    words = Screen(frame(servers=(), verdict=frames.WAITING)).words
+    for expected in ("WAITING", "spilltop demo", "host cpu 6.2 of 12", "RAM 6.0/32 GiB"):
+        assert expected in words
+
+
+def test_a_dmon_log_shows_its_gpu_and_verdict_alone():
+    card = GpuFrame(0, "GPU 0", "nvidia", sm_percent=12, pcie_rx_bytes_per_s=6.3e9)
+    words = Screen(frame(0, [OFFLOAD], servers=(), host=None, pressure={}, gpus=(card,))).words
+    assert "OFFLOAD" in words
+    assert "pcie rx 6.3 GB/s" in words
+    assert not any(absent in words for absent in ("phase", "psi", "RAM", "demo"))
+
+
+def test_a_remote_server_shows_nothing_of_this_machine():
+    remote = server(pid=None, address="http://rig:8080", cpu=CpuUse(), memory=Memory())
+    words = Screen(frame(servers=(remote,), host=None, gpus=(), pressure={})).words
+    assert "rig:8080" in words
+    assert not any(absent in words for absent in ("cpu", "psi", "RAM"))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_finding_on_another_server_is_visible(size):
+    other = server("idle", pid=7, address="http://127.0.0.1:8081")
+    both = frame(0, servers=(server(), other))
+    screen = Screen(replace(both, findings=(replace(THRASHING, pid=7),)), size=size)
+    assert "also ■ :8081 The model is evicted" in screen.text

@@ -1,0 +1,82 @@
+import subprocess
+
+from spilltop.probes.readings.source import SourceStatus
+from tests.tui import frames
+from tests.tui.frames import OFFLOAD, STARVED, THRASHING, frame, story, working
+from tests.tui.screen import Screen
+
+
+def test_enter_gives_evidence_causes_and_symptoms():
+    words = Screen(frame(0, [THRASHING, STARVED])).press("enter").words
+    for expected in (*THRASHING.evidence, "symptom: gpu-starved", "cause: thrashing"):
+        assert expected in words
+
+
+def test_the_evidence_keeps_healthy_apart_from_unchecked():
+    words = Screen(frame()).press("enter").words
+    unchecked, healthy = words.split("could not be checked")[1].split("checked and healthy")
+    assert "slow-build there is no log" in unchecked
+    assert "thrashing, partial-offload" in healthy
+
+
+def test_findings_are_listed_with_their_times_and_open_in_detail():
+    screen = Screen(*story()).press("f")
+    assert "active ■ thrashing" in screen.words
+    assert "60 s ▲ partial-offload" in screen.words
+    screen.press("end", "enter")
+    assert OFFLOAD.evidence[0] in screen.words
+    assert "cleared at" in screen.words
+    assert "partial-offload" in screen.press("escape").line("›")
+
+
+def test_the_selected_finding_stays_in_sight():
+    flapping = (frame(second, [OFFLOAD] if second % 2 else []) for second in range(60))
+    screen = Screen(frame(-1, [THRASHING]), *flapping, size=(40, 12)).press("f", "end")
+    assert "thrashing" in screen.line("›")
+
+
+def test_the_dmon_table_follows_its_newest_line_and_scrolls_back():
+    screen = Screen(*map(working, range(40)), frame(40), size=(80, 24)).press("d")
+    assert screen.line("#Time").split() == ["#Time", "gpu", "sm", "mem", "rxpci", "txpci", "phase"]
+    assert screen.lines()[-2].split()[1:] == ["0", "31", "24", "38", "9", "decode"]
+    assert screen.press("up").lines()[-2].split()[-1] == "prefill"
+    assert screen.press("home").lines()[5].split()[-1] == "idle"
+
+
+def test_requests_say_in_place_why_a_column_is_empty():
+    screen = Screen(frame()).press("r")
+    assert "[1] cached: needs the server's log" in screen.text
+    assert "2,900 [1] – ~7.10 s ~410 – ~11.4 3,080" in screen.words
+
+
+def test_hotspots_are_kept_apart_by_phase():
+    text = Screen(frame()).press("h").text
+    assert text.index("─ prefill") < text.index("ggml_vec_dot") < text.index("─ decode")
+    assert "IPC 1.9 · 53% backend idle" in text
+
+
+def test_a_wrapped_command_still_runs_when_pasted():
+    words = ["/a/long/path" * 5, "-m", "spilltop", "--pid", "4242", "--interval", "2"]
+    denied = SourceStatus("perf", "denied", "not yours", " ".join(["/bin/echo", *words]))
+    lines = Screen(frame(sources=(denied,)), size=(40, 24)).press("s").lines()
+    assert "perf  denied" in lines[3]
+    pasted = "\n".join(line.rstrip() for line in lines[5:-1])
+    assert subprocess.check_output(["sh", "-c", pasted], text=True).split() == words
+
+
+def test_the_help_explains_every_meter_of_the_timeline():
+    screen = Screen(frames.thrashing(0), size=(120, 200))
+    meters = {line[1:9].strip() for line in screen.text.split("─ memory")[0].splitlines()[7:]}
+    screen.size = 120, 40
+    pages = screen.press("?").text + screen.press("pagedown").text
+    assert len(meters) > 15
+    for meter in meters - {""}:
+        assert f"\n {meter.split()[0]} " in pages
+
+
+def test_a_view_scrolls_within_its_rows_and_closes():
+    screen = Screen(frame(), size=(80, 24)).press("?", "end", "down", "up")
+    before = screen.text
+    assert screen.press("down").text != before
+    assert "critical" in screen.lines()[-2]
+    assert "timeline" in screen.press("escape").text
