@@ -15,6 +15,8 @@ from spilltop.diagnosis.memory.split import Split, split_for
 CONTEXT_STEP_TOKENS = 1024
 SMALLEST_CONTEXT_TOKENS = 4096
 """For one request. --fit goes no lower either."""
+MODEST_CONTEXT_TOKENS = 8192
+"""What to settle for when the model cannot fit whole anyway."""
 VRAM_TO_RAM_SPEED = 8
 """A desktop's: 400 to 900 GB/s against 50 to 90."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from spilltop.probes.readings.model import Model, Tensor
 
 MAX_BLOCKS = 1024
+_QUANT_BLOCK_ELEMENTS = 32
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,4})\.")
 _EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
@@ -61,6 +62,7 @@ class Shape:
     layers: tuple[Layer, ...]
     """The blocks, then the output."""
     weight_bytes: int
+    elements: int
     lookup_bytes: int
     """Tables of which a token reads one row. They stay in RAM, and cost no speed there."""
     tied_bytes: int
@@ -71,6 +73,8 @@ class Shape:
     feed_forward_width: int
     vocabulary: int
     active_expert_share: float
+    takes_quantised_cache: bool
+    """llama.cpp refuses one unless a head is a whole number of its blocks."""
     known: bool
     """False for an architecture whose cache is taken, unchecked, to follow the usual rules."""
 
@@ -106,6 +110,8 @@ def shape_of(model: Model) -> Shape | None:
     width, experts = header.number("embedding_length"), header.number("expert_count")
     used = min(header.number("expert_used_count"), experts)
     dense_width = header.number("feed_forward_length")
+    heads = header.number("attention.head_count")
+    head_size = header.number("attention.key_length") or width // max(heads, 1)
     return Shape(
         model=model,
         layers=(
@@ -113,15 +119,17 @@ def shape_of(model: Model) -> Shape | None:
             output,
         ),
         weight_bytes=_size(model.tensors),
+        elements=sum(tensor.elements for tensor in model.tensors),
         lookup_bytes=_size(tensors[None]),
         tied_bytes=_size(tied),
         trained_context_tokens=header.number("context_length"),
         width=width,
-        heads=header.number("attention.head_count"),
+        heads=heads,
         feed_forward_width=used * (header.number("expert_feed_forward_length") or dense_width)
         or dense_width,
         vocabulary=model.vocabulary or sum(t.elements for t in embedding) // max(width, 1),
         active_expert_share=used / experts if used else 1.0,
+        takes_quantised_cache=head_size % _QUANT_BLOCK_ELEMENTS == 0,
         known=model.architecture in _KNOWN_ARCHITECTURES,
     )
 
