@@ -7,6 +7,10 @@ from spilltop.diagnosis.rules.base import Rule
 _MODULES = (
     "thrashing",
     "server_stalled",
+    "cpu_fallback",
+    "driver_spill",
+    "vram_contention",
+    "partial_offload",
     "cpu_quota",
     "threads_oversubscribed",
     "cpu_contention",
@@ -14,6 +18,9 @@ _MODULES = (
     "prompt_cache_miss",
     "queueing",
     "threads_underused",
+    "ram_tight",
+    "context_oversized",
+    "needless_split",
 )
 
 RULES: tuple[Rule, ...] = tuple(import_module(f"{__name__}.{name}").RULE for name in _MODULES)
