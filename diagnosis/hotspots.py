@@ -6,7 +6,7 @@ from operator import attrgetter, itemgetter
 from typing import Literal
 
 from spilltop.diagnosis.frame import Hotspot, Phase, PhaseProfile, SymbolClass, WorkPhase
-from spilltop.diagnosis.symbols import classify, reads_clock
+from spilltop.diagnosis.symbols import Place, classify_together
 from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.profile import Hit
 
@@ -49,13 +49,13 @@ class HotspotLedger:
 
 class _Tally:
     def __init__(self) -> None:
-        self._weights: dict[tuple[str, str], float] = {}
+        self._weights: dict[Place, float] = {}
         self._last_at = float("-inf")
         self._profile: PhaseProfile | None = None
 
     def add(self, hits: list[Hit]) -> None:
         """`hits` are in the order taken."""
-        weights: defaultdict[tuple[str, str], float] = defaultdict(float)
+        weights: defaultdict[Place, float] = defaultdict(float)
         kept, later_at = 1.0, hits[-1].taken_at
         for hit in reversed(hits):
             kept *= _fading(later_at - hit.taken_at)
@@ -82,8 +82,8 @@ def _fading(gap_s: float) -> float:
     return float(0.5 ** (work_s / HALF_LIFE_S))
 
 
-def _profile(tool: str, weights: dict[tuple[str, str], float]) -> PhaseProfile:
-    classes = _classes(weights)
+def _profile(tool: str, weights: dict[Place, float]) -> PhaseProfile:
+    classes = classify_together(weights)
     total = sum(weights.values())
     shares: defaultdict[SymbolClass, float] = defaultdict(float)
     for place, weight in weights.items():
@@ -101,14 +101,6 @@ def _profile(tool: str, weights: dict[tuple[str, str], float]) -> PhaseProfile:
             for (symbol, library), weight in list(weights.items())[:LISTED_SYMBOLS]
         ),
     )
-
-
-def _classes(places: Iterable[tuple[str, str]]) -> dict[tuple[str, str], SymbolClass]:
-    classes = {place: classify(*place) for place in places}
-    waits = [place for place, name in classes.items() if name == "gpu-wait"]
-    if all(reads_clock(*place) for place in waits):  # with no driver in sight, it is not a spin
-        classes.update((place, "other") for place in waits)
-    return classes
 
 
 def _summary(shares: defaultdict[SymbolClass, float]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from spilltop.diagnosis.frame import SymbolClass, WorkPhase
-from spilltop.probes.readings.profile import KERNEL, Hit
+from spilltop.probes.readings.profile import JIT, KERNEL, Hit
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
@@ -19,7 +19,6 @@ _GPU_LIBRARY = _any_of(r"""
     ^libvulkan ^libze_ ^libur_ ^libpi_ ^libsycl ^libigdrcl ^libOpenCL
     ^\[(nvidia|amdgpu|i915|xe|drm)\w*\]
 """)
-# A driver that spins on the GPU reads the clock on every turn.
 _CLOCK = _any_of(r"clock_gettime gettimeofday ^read_(tsc|hpet) ^pvclock_")
 
 # The first match decides.
@@ -36,8 +35,8 @@ _NATIVE: dict[SymbolClass, re.Pattern[str]] = {
         get_token_probabilities ollama/sample\.
     """),
     "attention": _any_of(r"""
-        flash_attn soft_max rope rotate_pairs ^simd_gemm ^ggml_vec_mad_ FlashAttn FlashQK FlashMS
-        ssm_(scan|conv) gated_delta_net rwkv_wkv lightning_indexer
+        flash_attn soft_max (^|_)m?rope rotate_pairs ^simd_gemm ^ggml_vec_mad_ FlashAttn FlashQK
+        FlashMS ssm_(scan|conv) gated_delta_net rwkv_wkv lightning_indexer
     """),
     "weights": _any_of(r"""
         vec_dot mul_mat gem[mv] GEM[MV] tinyBLAS quantize_(row|mat) repack ^tiled_ tinygemm
@@ -54,6 +53,7 @@ _KERNEL: dict[SymbolClass, re.Pattern[str]] = {
     "paging": _any_of(r"""
         fault page folio filemap swap zram ^zs_ lru shrink_ reclaim readahead workingset memcg
         mem_cgroup rmqueue rmap (^|_)ptes?(_|$) ^_*xas?_ ^(LZ4|lzo|ZSTD) flush_tlb
+        post_alloc_hook
     """),
 }
 _PYTHON: dict[SymbolClass, re.Pattern[str]] = {
@@ -64,40 +64,61 @@ _PYTHON: dict[SymbolClass, re.Pattern[str]] = {
     "weights": _any_of(r"linear\.py matmul gemm fused_moe"),
 }
 
+_QUANTISED_KERNEL = re.compile(r"(vec_dot_|gem[mv]_|block_)(i?q\d|tq\d|[mn][xv]fp4)")
 _BATCH_KERNEL = _any_of(r"(?<!llamafile_s)gemm GEMM tinyBLAS tiled quantize_mat ^mkl_blas_")
-_TOKEN_KERNEL = _any_of(r"gemv GEMV")
+_ROW_KERNEL = _any_of(r"gemv GEMV")
 _FEWEST_HITS = 10
-_TELLING_SHARE = 0.1
+_TELLING_SHARE = 0.08
+
+Place = tuple[str, str]
+"""A symbol and its library. For a Python frame, the library is the source file."""
 
 
 @lru_cache(maxsize=2048)
 def classify(symbol: str, library: str) -> SymbolClass:
-    """For a Python frame, `library` is the source file."""
     if library.endswith(".py"):
         return _first_match(_PYTHON, f"{library} {symbol}") or "other"
-    if _GPU_LIBRARY.search(library) or reads_clock(symbol, library):
+    if _GPU_LIBRARY.search(library) or _may_serve_driver(symbol, library):
         return "gpu-wait"
     if library == KERNEL:
         return _first_match(_KERNEL, symbol) or "other"
     return _first_match(_NATIVE, symbol) or _first_match(_NATIVE_LIBRARIES, library) or "other"
 
 
-def reads_clock(symbol: str, library: str) -> bool:
-    return library == "[vdso]" or _CLOCK.search(symbol) is not None
+def classify_together(places: Iterable[Place]) -> dict[Place, SymbolClass]:
+    """As `classify`, with the symbols that have two uses settled by the company they keep."""
+    classes = {place: classify(*place) for place in places}
+    waits = [place for place, name in classes.items() if name == "gpu-wait"]
+    if all(_may_serve_driver(*place) for place in waits):
+        classes.update((place, "other") for place in waits)
+    if any(_QUANTISED_KERNEL.search(symbol) for symbol, _ in classes):
+        # Beside quantised weights, what is f16 is the KV cache.
+        classes.update((p, "attention") for p in list(classes) if "vec_dot_f16" in p[0])
+    return classes
 
 
 def infer_phase(hits: Iterable[Hit]) -> WorkPhase | None:
     """None where the symbols fit both phases, as `ggml_vec_dot_*` alone and a GPU wait do."""
-    total = batch = token = 0
+    total = batch = row = token = 0
     for hit in hits:
         total += hit.count
         if _BATCH_KERNEL.search(hit.symbol):
             batch += hit.count
-        elif _TOKEN_KERNEL.search(hit.symbol) or classify(hit.symbol, hit.library) == "sampling":
+        elif _ROW_KERNEL.search(hit.symbol):
+            row += hit.count
+        elif "flash_attn_ext" in hit.symbol or classify(hit.symbol, hit.library) == "sampling":
             token += hit.count
-    if total < _FEWEST_HITS or max(batch, token) < _TELLING_SHARE * total:
+    if total < _FEWEST_HITS:
         return None
-    return "prefill" if batch > token else "decode"
+    # Some KV types keep attention untiled in prefill too, so it does not outweigh a batch kernel.
+    if batch > row and batch >= _TELLING_SHARE * total:
+        return "prefill"
+    return "decode" if row + token >= _TELLING_SHARE * total and row + token > batch else None
+
+
+def _may_serve_driver(symbol: str, library: str) -> bool:
+    """A driver reads the clock as it spins, and a software one compiles shaders and runs them."""
+    return library.startswith(("[vdso]", JIT, "libLLVM")) or _CLOCK.search(symbol) is not None
 
 
 def _first_match(patterns: dict[SymbolClass, re.Pattern[str]], text: str) -> SymbolClass | None:

@@ -12,10 +12,11 @@ from spilltop.probes.files import read_counters
 
 def rerun_as_root() -> str:
     """This same command under sudo, which has its own PATH and home. Keys are left out."""
-    command = [sys.executable, "-m", "spilltop", *_without_secrets(sys.argv[1:])]
+    script = Path(sys.executable).with_name("spilltop")
+    command = [str(script)] if script.is_file() else [sys.executable, "-m", "spilltop"]
     if site.USER_SITE and Path(__file__).is_relative_to(site.USER_SITE):  # pip install --user
         command = ["env", f"PYTHONUSERBASE={site.getuserbase()}", *command]
-    return shlex.join(["sudo", *command])
+    return shlex.join(["sudo", *command, *_without_secrets(sys.argv[1:])])
 
 
 def is_root() -> bool:

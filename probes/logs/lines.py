@@ -37,9 +37,10 @@ class _JsonLine(msgspec.Struct):
 
 def unwrap(line: str) -> tuple[int | None, list[str]]:
     """The port of the router's child that wrote the line, if any, and the messages in it."""
+    line = line.lstrip("\0")  # the hole that a truncation leaves under a writer that goes on
     if len(line) > LONGEST_LINE:
         return None, []
-    line = _COLOUR.sub("", line.lstrip("\0"))
+    line = _COLOUR.sub("", line)
     relayed = _RELAYED.match(line)
     assert relayed  # every part is optional
     port, line = int(relayed["port"]) if relayed["port"] else None, line[relayed.end() :]

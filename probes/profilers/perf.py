@@ -17,7 +17,7 @@ from spilltop.probes.privilege import is_root
 from spilltop.probes.profilers.perf_setup import ENVIRONMENT, explain_exit, find_perf
 from spilltop.probes.profilers.perf_stat import PerfStat, has_hardware_counters
 from spilltop.probes.profilers.sampler import LONGEST_NAME
-from spilltop.probes.readings.profile import KERNEL, NO_SYMBOL, HardwareCounters, Hit
+from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, HardwareCounters, Hit
 from spilltop.probes.unavailable import Unavailable
 
 # For each busy thread. Odd rates do not fall into step with periodic work.
@@ -153,7 +153,7 @@ def _names(symbol: str, path: str) -> tuple[str, str]:
     if path.startswith(("[kernel", "/usr/lib/debug/boot/vmlinux")):
         library = KERNEL
     elif re.fullmatch(r"/tmp/perf-\d+\.map|\[JIT\].*|//anon", path):
-        library = "[jit]"
+        library = JIT
     else:
         library = re.sub(r"(\.so[.\d]*)?( \(deleted\))?$", "", path.rpartition("/")[2], count=1)
     return symbol[:LONGEST_NAME], library[:LONGEST_NAME]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 NO_SYMBOL = "(no symbol)"
 KERNEL = "[kernel]"
+JIT = "[jit]"
 
 
 class Hit(Struct, frozen=True, array_like=True, gc=False):
