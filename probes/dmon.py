@@ -239,10 +239,13 @@ def _gpu(row: Row) -> Gpu:
         "thermal": cell("tviol"),
     }
     known = any(value is not None for value in violations.values())
+    sm, mem = cell("sm", most=100), cell("mem", most=100)
+    # A GB10 has no bus and no VRAM to report, and leaves `mem` at 0 however hard it works.
+    unified = (sm or 0) >= 50 and mem == 0 and "-" in map(row.get, ("rxpci", "fb", "mclk"))
     return Gpu(
         Card(_index(row), "nvidia", "NVIDIA GPU"),
-        sm_percent=cell("sm", most=100),
-        mem_percent=cell("mem", most=100),
+        sm_percent=sm,
+        mem_percent=None if unified else mem,
         pcie_rx_bytes_per_s=traffic("rxpci", "pcirx"),
         pcie_tx_bytes_per_s=traffic("txpci", "pcitx"),
         pcie_replays=whole("pci"),

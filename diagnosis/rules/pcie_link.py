@@ -1,0 +1,117 @@
+"""Under load, a card's link is worse than its own, or keeps resending packets."""
+
+from itertools import pairwise
+
+from spilltop.diagnosis.case import Case
+from spilltop.diagnosis.frame import SEVERITY_RANK, Severity
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of
+from spilltop.diagnosis.text import throughput
+from spilltop.probes.readings.gpu import Link
+
+LOADED_SM_PERCENT = 10
+# Below this, a card may still drop to a slower generation to save power.
+FULL_POWER_SM_PERCENT = 50
+CROWDED_SHARE = 0.4  # Real copies reach about 80% of a link.
+# GPUs that share a model wait on each transfer, so a very narrow link hurts before it is crowded.
+NARROW_BYTES_PER_S = 2e9
+NARROW_CROWDED_SHARE = 0.1
+CRIPPLED_SHARE = 1 / 16  # Of the card's own link.
+# Within the window. A sound link has a few an hour.
+SOME_REPLAYS = 5
+MANY_REPLAYS = 100
+
+RESEAT = "reseat the card, and replace its riser or cable if it has one"
+
+
+def judge(case: Case) -> Answer:
+    if all(gpu.card.unified for gpu in case.gpus):
+        return None
+    if not case.evidence.work.enough:
+        return TOO_LITTLE_WORK
+    if all(gpu.link is None and gpu.pcie_replays is None for gpu in case.gpus):
+        return CannotTell("the PCIe link is not reported")
+    cards = meters_of(case, case.evidence.work)
+    faults = [fault for card in cards for fault in (_narrow(case, card), _replays(card)) if fault]
+    return max(faults, key=lambda fault: SEVERITY_RANK[fault.severity]) if faults else CLEAR
+
+
+def _narrow(case: Case, card: Meters) -> Firing | None:
+    own = card.card.own_link or card.card.slot_link
+    links = [gpu.link for gpu in card.readings if gpu.link]
+    if own is None or not links:
+        return None
+    slot, link = card.card.slot_link or own, max(links, key=_capacity)
+    traffic = max(mean(card.rx), mean(card.tx))
+    crowded = traffic >= CROWDED_SHARE * _capacity(link)
+    if not crowded and (card.sm or 0) < LOADED_SM_PERCENT:
+        return None
+    may_save_power = not crowded and (card.sm or 0) < FULL_POWER_SM_PERCENT
+    waking_link = Link(slot.generation, link.width) if may_save_power else link
+    if not 0 < _capacity(waking_link) < _capacity(own):
+        return None
+    holds_up_others = _holds_up_others(case, link, traffic)
+    severity: Severity = "warning" if crowded or holds_up_others else "info"
+    if crowded and _capacity(link) <= CRIPPLED_SHARE * _capacity(own):
+        severity = "critical"
+    evidence = [f"{card}, on a link of {throughput(_capacity(link))}; its slot allows {slot}"]
+    if card.rx:
+        evidence.append(
+            f"{throughput(traffic)} crosses it, {traffic / _capacity(link):.0%} of that"
+        )
+    advice = RESEAT if _capacity(waking_link) < _capacity(slot) else _better_slot(own, slot)
+    fixes = [
+        Fix(
+            f"it costs little but loading time; to mend it, {advice}"
+            if severity == "info"
+            else advice
+        )
+    ]
+    if holds_up_others and _shares_layers(case):
+        fixes.append(Fix("sends far less between the GPUs", {"--split-mode": "layer"}))
+    title = f"{card.name} is linked at {link}, but can do {own}"
+    return Firing(severity, title, tuple(evidence), tuple(fixes))
+
+
+def _capacity(link: Link) -> float:
+    return link.bytes_per_s or 0.0
+
+
+def _shares_layers(case: Case) -> bool:
+    return case.footprint.settings.split_mode not in ("layer", "none")
+
+
+def _holds_up_others(case: Case, link: Link, traffic: float) -> bool:
+    chatty = _shares_layers(case) or traffic >= NARROW_CROWDED_SHARE * _capacity(link)
+    return len(case.gpus) > 1 and _capacity(link) < NARROW_BYTES_PER_S and chatty
+
+
+def _better_slot(own: Link, slot: Link) -> str:
+    if slot.width < own.width:
+        return f"move the card to a slot or riser with {own.width} lanes from the CPU"
+    return f"set the slot to gen {own.generation} in the firmware, if the board offers it"
+
+
+def _replays(card: Meters) -> Firing | None:
+    counts = card.values(lambda gpu: gpu.pcie_replays)
+    rises = [after - before for before, after in pairwise(counts) if after > before]
+    # A single jump comes with a change of link speed.
+    if len(rises) < 2 or sum(rises) < SOME_REPLAYS:
+        return None
+    return Firing(
+        "warning" if sum(rises) >= MANY_REPLAYS else "info",
+        f"The PCIe link of {card.name} keeps resending packets",
+        (f"its replay counter rose by {sum(rises):,.0f} to {counts[-1]:,.0f}: a poor signal",),
+        (Fix(RESEAT), Fix("set the slot one generation lower in the firmware")),
+    )
+
+
+RULE = Rule("pcie-link", "PCIE LINK", judge)
