@@ -57,7 +57,7 @@ def judge(case: Case) -> Answer:
             if offloaded
             else "RAM is tight",
         ),
-        (fix, Fix("shorten the context")),
+        (fix,),
     )
 
 

@@ -78,7 +78,7 @@ def judge(case: Case) -> Answer:
         "critical" if worthwhile else "info",
         f"the model runs on the CPU alone: {cause.words}",
         (cause.evidence, *_evidence(case)),
-        (cause.fix, Fix("put the model's layers on the GPU")) if cause.fix.flags else (cause.fix,),
+        (cause.fix,),
     )
 
 

@@ -17,6 +17,7 @@ from spilltop.diagnosis.text import GIB, counted, plain, size
 from spilltop.probes.readings.gpu import Gpu, GpuProcess
 
 MATERIAL_SPEED_UP = 1.25  # A smaller gain from a change that leaves weights on the CPU is a note.
+NOTICEABLE_SPEED_UP = 1.05
 CROWDING_BYTES = GIB  # Less than this, held by others, is an ordinary desktop's.
 _DISPLAY_SERVERS = ("xorg", "xwayland", "gnome-shell", "kwin", "plasmashell", "hyprland", "sway")
 
@@ -90,12 +91,12 @@ class Planner:
         split = split_for(self.shape, after)
         if not split.cpu_weight_bytes:
             return "fits every layer" if self.now.kv_on_gpu else "fits the cache and every layer"
-        gain = (
-            f", about {ratio:.1f}x the decode speed"
-            if (ratio := self.speed_up(after)) > 1.05
-            else ""
+        left, gain = f"leaves {size(split.cpu_weight_bytes)} on the CPU", self.speed_up(after)
+        return (
+            f"{left}, for about {gain:.1f}x the decode speed"
+            if gain > NOTICEABLE_SPEED_UP
+            else left
         )
-        return f"leaves {size(split.cpu_weight_bytes)} on the CPU{gain}"
 
     def describe_room(self) -> str:
         basis = {

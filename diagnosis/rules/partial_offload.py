@@ -8,6 +8,7 @@ from spilltop.diagnosis.frame import Placement, Severity
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
+from spilltop.diagnosis.memory.settings import Settings
 from spilltop.diagnosis.memory.split import split_for
 from spilltop.diagnosis.rules import memory_advice as advice
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
@@ -73,62 +74,81 @@ def _what(case: Case, placement: Placement) -> str:
     missing = total - placement.gpu_layers if placement.gpu_layers else 0
     if placement.cpu_expert_layers and not missing:
         return f"experts of {placement.cpu_expert_layers} layers ({weight})"
-    if missing > 0 and not placement.cpu_expert_layers:
+    # Where the layers' share is far from the bytes' share, it would only mislead.
+    byte_share = placement.cpu_weight_bytes / (
+        placement.cpu_weight_bytes + (placement.gpu_weight_bytes or 0)
+    )
+    if missing > 0 and not placement.cpu_expert_layers and byte_share < missing / total + 0.3:
         return f"{missing} of {total} layers ({weight})"
     return f"{weight} of the model"
 
 
 def _cause(planner: Planner) -> _Cause:
+    """The cheapest change that fits everything names the cause; failing that, one that helps."""
     now, best = planner.now, planner.best()
     if planner.is_whole(best):
-        return _Cause(_setting_to_blame(planner), _fixes_with_room(planner))
-    whole = search.all_on_gpu(now)
+        return _Cause(_setting_to_blame(planner), (planner.fix(best), *_keeping_margin(planner)))
     with_flash = planner.best(replace(now, flash_attention=True))
     if planner.is_whole(with_flash):
-        return _Cause("flash attention is off", (planner.fix(with_flash), _smaller_model(planner)))
-    smaller = tuple(planner.fix(settings) for settings in planner.smaller_caches(whole))
+        return _Cause("flash attention is off", (planner.fix(with_flash),))
+    smaller = [planner.fix(each) for each in planner.smaller_caches(search.all_on_gpu(now))]
     if crowd := contention(planner.case):
-        fixes = (*smaller[:1], crowd.fix) if smaller else (crowd.fix,)
-        return _Cause(f"others hold {size(crowd.held_bytes)}", fixes)
+        return _Cause(f"others hold {size(crowd.held_bytes)}", (*smaller[:1], crowd.fix))
     if smaller:
-        return _Cause(_cache_to_blame(planner), (*smaller, _smaller_model(planner)))
-    tokens = min(
-        now.slot_context_tokens or 0,
-        max(search.MODEST_CONTEXT_TOKENS, advice.least_tokens(planner.case)),
-    )
-    modest = planner.best(replace(now, context_tokens=tokens, slots=now.slots // now.pools))
-    if tokens and planner.speed_up(modest, best) >= MATERIAL_SPEED_UP:
+        return _Cause(_cache_to_blame(planner), tuple(smaller))
+    modest = planner.best(_with_modest_context(planner))
+    if planner.speed_up(modest, best) >= MATERIAL_SPEED_UP:
         return _Cause(_cache_to_blame(planner), (planner.fix(modest), _smaller_model(planner)))
-    if planner.speed_up(best) >= MATERIAL_SPEED_UP:
+    gain = planner.speed_up(best)
+    if gain >= MATERIAL_SPEED_UP:
         by_layers = best.n_cpu_moe and len(planner.split.on_gpu) < len(planner.shape.layers)
         words = "move experts, not layers" if by_layers else _setting_to_blame(planner)
         return _Cause(words, (planner.fix(best), _smaller_model(planner)))
     weights_fit = planner.is_whole(planner.best(replace(now, context_tokens=None)))
     words = _cache_to_blame(planner) if weights_fit else "too large for the VRAM"
-    return _Cause(words, (_smaller_model(planner),), "info")
+    if gain >= advice.NOTICEABLE_SPEED_UP:
+        return _Cause(words, (planner.fix(best), _smaller_model(planner)), "info")
+    return _Cause(
+        words,
+        (Fix(f"this is about the best placement here; {_smaller_model(planner).text}"),),
+        "info",
+    )
 
 
-def _fixes_with_room(planner: Planner) -> tuple[Fix, ...]:
-    """Everything would fit as it is."""
-    fix, now = planner.fix(planner.best()), planner.now
-    if not now.placed_by_server or now.fit_margin_bytes is None:
-        return (fix, Fix("put every layer on the GPU"))
-    cautious = replace(planner, room=replace(planner.room, margin_bytes=now.fit_margin_bytes))
+def _with_modest_context(planner: Planner) -> Settings:
+    now = planner.now
+    if not now.slot_context_tokens:
+        return now
+    tokens = max(search.MODEST_CONTEXT_TOKENS, advice.least_tokens(planner.case))
+    one_pool = replace(now, slots=now.slots // now.pools)
+    return search.with_context(one_pool, min(tokens, now.slot_context_tokens))
+
+
+def _with_fit_margin(planner: Planner) -> Planner:
+    margin = planner.now.fit_margin_bytes or 0
+    return replace(planner, room=replace(planner.room, margin_bytes=margin))
+
+
+def _keeping_margin(planner: Planner) -> list[Fix]:
+    """For a server that places its own layers, the way to have it place them all."""
+    if _flag_to_blame(planner.case):
+        return []
+    cautious = _with_fit_margin(planner)
     if cautious.is_whole(cautious.best()):
-        return (fix, Fix("load the model again, now that the VRAM is free"))
-    smaller = next(cautious.smaller_caches(search.all_on_gpu(now)), None)
-    return (fix, planner.fix(smaller, "keeps the margin") if smaller else _smaller_model(planner))
+        return [Fix("load the model again, now that the VRAM is free")]
+    smaller = cautious.smaller_caches(search.all_on_gpu(planner.now))
+    return [planner.fix(settings, "keeps the margin too") for settings in smaller]
 
 
 def _setting_to_blame(planner: Planner) -> str:
-    now = planner.now
     if blamed := _flag_to_blame(planner.case):
         return blamed
-    margin = now.fit_margin_bytes or 0
-    cautious = replace(planner, room=replace(planner.room, margin_bytes=margin))
-    if planner.case.server.launch.kind != "llama.cpp" or cautious.is_whole(cautious.best()):
-        return "VRAM sits unused"
-    return f"--fit keeps {size(margin)} free"
+    cautious = _with_fit_margin(planner)
+    allowed = cautious.best()
+    held_back = not planner.is_whole(allowed) and planner.speed_up(allowed) < MATERIAL_SPEED_UP
+    if held_back and planner.case.server.launch.kind == "llama.cpp":
+        return f"--fit keeps {size(cautious.room.margin_bytes)} free"
+    return "VRAM sits unused"
 
 
 def _flag_to_blame(case: Case) -> str | None:
@@ -154,17 +174,19 @@ def _cache_to_blame(planner: Planner) -> str:
 
 
 def _smaller_model(planner: Planner) -> Fix:
-    shape, whole = planner.shape, search.all_on_gpu(planner.now)
+    shape, whole = planner.shape, search.all_on_gpu(_with_modest_context(planner))
     vram = budget_of(split_for(shape, whole), whole, len(planner.room.gpu_bytes)).vram
     for_weights = sum(planner.room.usable_bytes) - vram.kv_bytes - vram.compute_bytes
     if for_weights <= 0:
-        return Fix("only a shorter context or more VRAM would help")
+        return Fix("only more VRAM would help")
+    shorter = whole.context_tokens != planner.now.context_tokens
+    fit = f"would fit whole with {whole.context_tokens:,} tokens" if shorter else "would fit whole"
     file_bytes = shape.weight_bytes * for_weights / max(vram.weight_bytes, 1)
     bits = 8 * min(file_bytes, shape.weight_bytes) / max(shape.elements, 1)
     quant = next((name for name, needs in QUANTS if needs <= bits), None)
     if quant and shape.elements and quant != shape.model.quant:
-        return Fix(f"a quant of up to {size(file_bytes)}, such as {quant}, would fit whole")
-    return Fix(f"only a model of up to {size(file_bytes)} would fit whole")
+        return Fix(f"a quant of up to {size(file_bytes)}, such as {quant}, {fit}")
+    return Fix(f"a model of up to {size(file_bytes)} {fit}")
 
 
 def _cause_unmeasured(case: Case) -> _Cause:
@@ -176,10 +198,7 @@ def _cause_unmeasured(case: Case) -> _Cause:
         need = budget_of(split_for(split.shape, whole), whole).vram.total_bytes
         more = size(need - budget_of(split, now).vram.total_bytes)
         text = f"takes about {more} more VRAM, if that is free{advice.replacing(now, whole)}"
-        fixes = (
-            Fix(text, search.flags_for(split.shape, now, whole)),
-            Fix("let the server place the layers"),
-        )
+        fixes = (Fix(text, search.flags_for(split.shape, now, whole)),)
         # Moving experts or the cache is what someone does who has found that they do not fit.
         return _Cause(
             blamed, fixes, "warning" if len(split.on_gpu) < len(split.shape.layers) else "info"

@@ -1,0 +1,83 @@
+import pytest
+
+from spilltop.diagnosis.text import GIB
+from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess
+from tests.support import blueprints as b
+from tests.support.rigs import PID, rig
+from tests.support.scenes import dmon_frames
+
+ID = "driver-spill"
+OVERFULL = rig(b.QWEN3_14B, "-c 32768 -ngl 99", (12,))
+
+
+def on_amd(line, vram_gib, gtt_gib):
+    held, total = int(vram_gib * GIB), 20 * GIB
+    return rig(b.QWEN3_30B_A3B if "moe" in line else b.LLAMA_8B, line, (20,)).with_gpus(
+        card=Card(0, "amd", "RX 7900 XT"),
+        vram_used_bytes=held,
+        vram_free_bytes=total - held,
+        processes=(GpuProcess(PID, "llama-server", held, int(gtt_gib * GIB)),),
+    )
+
+
+def spill_in(setup, phase, **meters):
+    scene = setup.scene()
+    scene.play(phase, gpu=meters)
+    return scene.finding(ID)
+
+
+def test_buffers_that_moved_to_gtt_are_told_the_context_that_fits():
+    finding = on_amd("-c 196608 -ngl 99 --fit off", 14.9, 14.6).finding(ID)
+    assert finding.severity == "critical"
+    assert finding.fix_flags[0] == "-c"
+    assert 100_000 < int(finding.fix_flags[1]) < 131072
+    assert on_amd("-c 114688 -ngl 99 --fit off", 19, 0.3).finding(ID) is None
+
+
+@pytest.mark.parametrize(("gtt_gib", "raised"), [(1.4, True), (1.1, False)])
+def test_a_gibibyte_beyond_the_host_buffers_is_a_spill(gtt_gib, raised):
+    assert bool(on_amd("-c 131072 -ngl 99", 19.8, gtt_gib).finding(ID)) == raised
+
+
+def test_weights_pinned_in_ram_on_purpose_are_no_spill():
+    setup = on_amd("-c 131072 -ngl 99 --n-cpu-moe 30 --no-mmap", 19.6, 11).with_image(ranges=())
+    assert setup.finding(ID) is None
+
+
+def test_full_vram_with_busy_kernels_that_read_none_is_a_spill():
+    finding = spill_in(OVERFULL, "decode", sm_percent=99, mem_percent=2)
+    assert finding.title == "VRAM is full and spills into system RAM: sm 99%, mem 2%"
+    assert rig(b.QWEN3_14B, " ".join(finding.fix_flags), (12,)).gpus[0].vram_free_bytes > GIB / 2
+
+
+@pytest.mark.parametrize(
+    ("phase", "sm", "mem", "free_gib", "raised"),
+    [
+        ("decode", 85, 12, 0.5, True),
+        ("decode", 84, 2, 0, False),
+        ("decode", 99, 13, 0, False),
+        ("decode", 99, 2, 0.7, False),
+        ("decode", 82, 85, 0.2, False),
+        ("prefill", 99, 6, 0, True),
+        ("prefill", 99, 7, 0, False),
+    ],
+)
+def test_the_meters_on_either_side_of_each_threshold(phase, sm, mem, free_gib, raised):
+    meters = {"sm_percent": sm, "mem_percent": mem, "vram_free_bytes": int(free_gib * GIB)}
+    assert bool(spill_in(OVERFULL, phase, **meters)) == raised
+
+
+def test_a_prefill_that_streams_its_experts_is_no_spill():
+    setup = rig(b.GPT_OSS_120B, "-c 8192 -ngl 99 --n-cpu-moe 23")
+    assert not spill_in(setup, "prefill", sm_percent=95, mem_percent=4, pcie_rx_bytes_per_s=2e10)
+
+
+def test_unified_memory_cannot_spill():
+    setup = OVERFULL.with_gpus(card=Card(0, "nvidia", "GB10", unified=True))
+    assert not spill_in(setup, "decode", sm_percent=96, mem_percent=0)
+
+
+@pytest.mark.parametrize(("rx", "raised"), [(1.1e9, True), (0.9e9, False), (None, True)])
+def test_a_dmon_log_shows_it_unless_the_bus_is_quiet(rx, raised):
+    gpu = Gpu(Card(0, "nvidia", "GPU"), sm_percent=100, mem_percent=2, pcie_rx_bytes_per_s=rx)
+    assert (ID in {f.id for f in dmon_frames([[gpu]] * 8)[-1].findings}) == raised

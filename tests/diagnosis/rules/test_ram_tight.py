@@ -1,0 +1,43 @@
+import pytest
+
+from spilltop.diagnosis.text import GIB
+from spilltop.probes.readings.system import MemoryLimit
+from tests.support import blueprints as b
+from tests.support.rigs import rig
+
+ID = "ram-tight"
+# 39 GiB of weights, and 10 GiB of KV cache, which is all of its anonymous memory.
+ON_CPU = rig(b.LLAMA_70B, "-c 32768 -ngl 0")
+
+
+@pytest.mark.parametrize(("available", "severity"), [(43, "warning"), (45, "info"), (48, "info")])
+def test_under_a_fifth_to_spare_is_a_note_and_under_a_tenth_a_warning(available, severity):
+    assert ON_CPU.finding(ID, ram_available=available * GIB).severity == severity
+
+
+def test_a_fifth_to_spare_is_enough_even_with_swap_occupied():
+    assert ON_CPU.finding(ID, ram_available=50 * GIB, swap_used=8 * GIB) is None
+
+
+def test_the_fix_is_a_context_that_leaves_enough():
+    finding = ON_CPU.finding(ID, ram_available=42 * GIB)
+    assert finding.title == "the model needs 49.0 GiB of RAM and can get 52.0 GiB"
+    assert finding.fix_flags == ("-c", "8192")
+    assert "--cache-ram" in finding.fix
+    assert rig(b.LLAMA_70B, "-c 8192 -ngl 0").finding(ID, ram_available=int(49.5 * GIB)) is None
+
+
+def test_locked_weights_are_not_part_of_the_available_memory():
+    assert ON_CPU.finding(ID, ram_available=20 * GIB)
+    assert rig(b.LLAMA_70B, "-c 32768 -ngl 0 --mlock").finding(ID, ram_available=20 * GIB) is None
+
+
+def test_a_cgroup_limit_binds_whatever_the_host_has_free():
+    limit = MemoryLimit("/sys/fs/cgroup/llm/memory.max", 44 * GIB, 44 * GIB, 34 * GIB)
+    finding = ON_CPU.finding(ID, limit=limit)
+    assert "memory.max" in finding.evidence[-1]
+    assert finding.fix.startswith("raise the memory limit to 58.9 GiB")
+
+
+def test_a_model_on_the_gpu_needs_next_to_no_ram():
+    assert rig(b.GEMMA3N_E4B, "-c 8192").finding(ID, ram_available=GIB, file_bytes=0) is None
