@@ -78,7 +78,7 @@ class Monitor(App[None], inherit_bindings=False):
         self._viewer = Viewer()
         self._viewer_lock = threading.Lock()
         self._received_at = self._noticed_at = time.monotonic()
-        self._ended = False
+        self._ended = self._draw_due = False
 
     def compose(self) -> ComposeResult:
         yield self._canvas
@@ -127,7 +127,9 @@ class Monitor(App[None], inherit_bindings=False):
                 wanted = self._captions.status or self._viewer.view == "dmon"
                 if wanted or worth_drawing(frame, drawn):
                     drawn = frame
-                    self.soon(self._draw)
+                    if not self._draw_due:  # a slow terminal skips to the newest Frame
+                        self._draw_due = True
+                        self.soon(self._draw)
         except BaseException as error:
             self.failure = error
             self.soon(self.exit)
@@ -136,6 +138,7 @@ class Monitor(App[None], inherit_bindings=False):
             self.soon(self._draw)
 
     def _draw(self) -> None:
+        self._draw_due = False
         self._captions.status = self._status()
         with self._viewer_lock:
             rows = screen_rows(self._viewer, self._captions, *self.size)

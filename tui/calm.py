@@ -1,9 +1,9 @@
 """Decides whether a new Frame is worth drawing. While nothing happens, few are."""
 
-from spilltop.diagnosis.frame import Frame, GpuFrame
+from spilltop.diagnosis.frame import Frame
 
 RESTING_REDRAW_S = 10
-_RESTING = ("idle", "sleeping")
+_QUIET_PHASES = {"idle", "sleeping", "unknown"}
 _BUSY_PERCENT = 10
 
 
@@ -18,21 +18,18 @@ def worth_drawing(frame: Frame, drawn: Frame | None) -> bool:
 
 
 def _is_lively(frame: Frame) -> bool:
+    phases = {server.phase for server in frame.servers}
     memory = frame.pressure.get("memory")
-    if memory and (memory.some_percent or 0) >= _BUSY_PERCENT:
-        return True
-    if frame.servers:
-        return any(
-            server.phase not in _RESTING
-            and (server.phase != "unknown" or (server.cpu.cpus_used or 0) * 100 >= _BUSY_PERCENT)
-            for server in frame.servers
-        ) or any(server.phase == "unknown" and _any_busy(frame.gpus) for server in frame.servers)
-    # With no host either, this is a dmon log, and each of its lines is wanted.
-    return frame.host is None or _any_busy(frame.gpus)
-
-
-def _any_busy(gpus: tuple[GpuFrame, ...]) -> bool:
-    return any((gpu.sm_percent or 0) >= _BUSY_PERCENT for gpu in gpus)
+    percents = [memory.some_percent if memory else None]
+    if not phases or "unknown" in phases:  # then only the meters can tell
+        percents += [gpu.sm_percent for gpu in frame.gpus]
+        percents += [100 * (server.cpu.cpus_used or 0) for server in frame.servers]
+    is_dmon_log = not phases and frame.host is None
+    return (
+        is_dmon_log
+        or not phases <= _QUIET_PHASES
+        or any((percent or 0) >= _BUSY_PERCENT for percent in percents)
+    )
 
 
 def _outline(frame: Frame) -> object:

@@ -1,5 +1,6 @@
 """All that the screen remembers of the Frames that it was given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, ServerFrame
@@ -9,6 +10,12 @@ from spilltop.tui.series import KEPT_S, NO_VALUE, Owner, Series, meters
 MAX_EPISODES = 200
 GAP_INTERVALS = 3
 """A Frame that comes this many intervals late leaves a gap in the graphs."""
+
+_INHERITANCE: tuple[Callable[[ServerFrame, ServerFrame], bool], ...] = (
+    lambda new, old: new.pid is not None and new.pid == old.pid,
+    lambda new, old: new.address is not None and new.address == old.address,
+    lambda new, old: True,
+)
 
 
 @dataclass(eq=False)
@@ -72,17 +79,13 @@ class History:
     def _seat(self, servers: tuple[ServerFrame, ...]) -> tuple[int, ...]:
         """A server keeps its seat. A new one takes its address's, or the one last given up."""
         seats: dict[int, int] = {}
-        free = list(reversed(self._occupants))
-        for is_heir in (
-            lambda new, old: new.pid is not None and new.pid == old.pid,
-            lambda new, old: new.address is not None and new.address == old.address,
-            lambda new, old: True,
-        ):
+        free = dict(reversed(self._occupants.items()))
+        for is_heir in _INHERITANCE:
             for place, server in enumerate(servers):
-                for seat in free:
-                    if place not in seats and is_heir(server, self._occupants[seat]):
-                        seats[place] = seat
-                        free.remove(seat)
+                inherited = (seat for seat, old in free.items() if is_heir(server, old))
+                if place not in seats and (seat := next(inherited, None)) is not None:
+                    seats[place] = seat
+                    del free[seat]
         for place, server in enumerate(servers):
             seat = seats.setdefault(place, len(self._occupants))
             self._occupants.pop(seat, None)

@@ -25,7 +25,7 @@ def findings_page(scene: Scene, width: int, selected: Episode | None) -> Page:
             head = [(f"›{text[1:]}".ljust(width), "reverse")]
         rows += [
             head,
-            [blank(3), (episode.finding.title, FAINT if episode.cleared_time else PLAIN)],
+            [blank(3), (episode.finding.title, PLAIN if episode.cleared_time is None else FAINT)],
         ]
     first = 2 * episodes.index(chosen)
     return Page("findings", rows, [heading], selected=range(first, first + 2))
