@@ -73,6 +73,17 @@ def join(parts: Iterable[Span | Row], width: int = 10_000, separator: Span = DOT
     return row
 
 
+def flow(parts: Iterable[Row], width: int, separator: Span = DOT) -> list[Row]:
+    """Whole parts, on as many rows as they need."""
+    rows: list[Row] = []
+    for part in parts:
+        if rows and length([*rows[-1], separator, *part]) < width:
+            rows[-1] += [separator, *part]
+        else:
+            rows.append([MARGIN, *part])
+    return rows
+
+
 def wrap(
     lead: Row, span: Span, width: int, limit: int = 1000, indent: int | None = None
 ) -> list[Row]:

@@ -90,7 +90,8 @@ def test_the_meters_of_thrashing_move_into_a_small_pane():
     assert "full  38%" in screen.line("psi mem")
     assert "MB/s" in screen.line("refaults")
     screen.size = 120, 40
-    assert all(map(screen.line, ("cg mem", "cg io", "cg cpu", "swap", "maj flt", "disk rd")))
+    assert all(map(screen.line, ("cg mem", "cg io", "maj flt", "disk rd")))
+    assert "cg cpu some 0% · swap 0 MB/s" in screen.text
 
 
 def test_eight_gpus_each_get_a_row_at_80x24_and_unused_ones_are_dim():

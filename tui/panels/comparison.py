@@ -6,7 +6,7 @@ from spilltop.diagnosis.frame import Comparison, Measure
 from spilltop.diagnosis.text import size, speed
 from spilltop.tui.figures import count, figure, seconds
 from spilltop.tui.inks import FAINT, GOOD, PLAIN, STRONG, WARNING
-from spilltop.tui.rows import MARGIN, Row, Span, join, length, rule
+from spilltop.tui.rows import Row, Span, flow, join, length, rule
 from spilltop.tui.scene import Scene
 
 NOISE_SHARE = 0.05
@@ -25,12 +25,7 @@ def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
     if length(join(flags)) > width - len(title) - 7:
         rows = [rule(title, width)]
         entries = [[flag] for flag in flags] + entries
-    for entry in entries:
-        if len(rows) > 1 and length(rows[-1]) + length(entry) + 4 <= width:
-            rows[-1] += [_SEPARATOR, *entry]
-        else:
-            rows.append([MARGIN, *entry])
-    return rows[:height]
+    return [*rows, *flow(entries, width, _SEPARATOR)][:height]
 
 
 def _change(flag: str, before: str | None, after: str | None) -> str:

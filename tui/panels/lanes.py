@@ -13,6 +13,7 @@ from spilltop.tui.scene import Scene
 from spilltop.tui.series import HOST, Owner, Values, meters
 
 ASIDE_CELLS = 9
+MINOR_RANK = 8
 NOTABLE_PRESSURE_PERCENT = 10
 NOTABLE_BYTES_PER_S = 10e6
 NOTABLE_FAULTS_PER_S = 100

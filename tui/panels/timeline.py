@@ -5,9 +5,9 @@ from spilltop.diagnosis.text import duration
 from spilltop.tui.figures import MISSING, optional
 from spilltop.tui.inks import ACCENT, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING
 from spilltop.tui.panels.graph import Axis, graph, runs_of
-from spilltop.tui.panels.lanes import ASIDE_CELLS, Lane, Lanes
+from spilltop.tui.panels.lanes import ASIDE_CELLS, MINOR_RANK, Lane, Lanes
 from spilltop.tui.panels.ribbon import phases, ribbon, time_scale
-from spilltop.tui.rows import Row, Span, blank, rule
+from spilltop.tui.rows import Row, Span, blank, flow, rule
 from spilltop.tui.scene import Scene
 
 _LABEL_CELLS = 9
@@ -17,6 +17,7 @@ _MAX_LANE_ROWS = 10
 _MAX_QUIET_LANE_ROWS = 3
 _TIMED_PHASES = WORKING | {"loading", "stalled"}
 _TIME_SCALE_FROM_LANES = 9
+_AMPLE_SPARE_ROWS = 12
 
 
 class Timeline:
@@ -39,9 +40,11 @@ class Timeline:
         if any(self._phases):
             rows.append(self._phase_cells() + ribbon(scene, axis, self._phases))
         room = height - len(rows)
-        scaled = room > min(len(self._lanes), _TIME_SCALE_FROM_LANES)
+        lanes, folded = self._fold(room)
+        room -= len(folded)
+        scaled = room > min(len(lanes), _TIME_SCALE_FROM_LANES)
         phase_runs = runs_of(PHASE_INKS[phase or "unknown"] for phase in self._phases)
-        for lane, lane_rows in zip(self._lanes, self._heights(room - scaled), strict=True):
+        for lane, lane_rows in zip(lanes, _heights(lanes, room - scaled), strict=True):
             if lane_rows:
                 bars = graph(lane.values, lane.top, lane_rows, lane.runs or phase_runs)
                 rows += [
@@ -50,18 +53,16 @@ class Timeline:
                 ]
         if scaled:
             rows.append([blank(self._left_cells), *time_scale(scene, axis)])
-        return rows[:height]
+        return (rows + folded)[:height]
 
-    def _heights(self, room: int) -> list[int]:
-        """One row each for as many lanes as fit. Spare rows are dealt out by weight."""
-        lanes = self._lanes
-        kept = sorted(range(len(lanes)), key=lambda n: lanes[n].rank)[: max(room, 0)]
-        heights = [int(n in kept) for n in range(len(lanes))]
-        for _ in range(room - len(kept)):
-            growing = [n for n in kept if heights[n] < _most_rows(lanes[n])]
-            if growing:
-                heights[max(growing, key=lambda n: (lanes[n].weight + 0.4) / heights[n])] += 1
-        return heights
+    def _fold(self, room: int) -> tuple[list[Lane], list[Row]]:
+        """Short of ample room, minor meters that are quiet give a figure and no graph."""
+        minor = [lane for lane in self._lanes if lane.rank > MINOR_RANK and not lane.weight]
+        major = [lane for lane in self._lanes if lane.rank <= MINOR_RANK or lane.weight]
+        if not len(major) + 1 < room < len(self._lanes) + _AMPLE_SPARE_ROWS:
+            return self._lanes, []
+        figures = [[(" ".join([lane.label, *lane.figure[0].split()]), FAINT)] for lane in minor]
+        return major, flow(figures, self._width)[: room - len(major) - 1]
 
     def _notes(self) -> list[Span]:
         server, notes = self._scene.server, []
@@ -132,5 +133,12 @@ class Timeline:
         return marked
 
 
-def _most_rows(lane: Lane) -> int:
-    return _MAX_LANE_ROWS if lane.weight else _MAX_QUIET_LANE_ROWS
+def _heights(lanes: list[Lane], room: int) -> list[int]:
+    """One row each for as many lanes as fit. Spare rows are dealt out by weight."""
+    kept = sorted(range(len(lanes)), key=lambda n: lanes[n].rank)[: max(room, 0)]
+    heights = [int(n in kept) for n in range(len(lanes))]
+    most = [_MAX_LANE_ROWS if lane.weight else _MAX_QUIET_LANE_ROWS for lane in lanes]
+    for _ in range(room - len(kept)):
+        if growing := [n for n in kept if heights[n] < most[n]]:
+            heights[max(growing, key=lambda n: (lanes[n].weight + 0.4) / heights[n])] += 1
+    return heights

@@ -9,7 +9,7 @@ from spilltop.tui.panels.hotspots import (
     profiler,
     thread_rows,
 )
-from spilltop.tui.rows import MARGIN, join, rule, wrap
+from spilltop.tui.rows import MARGIN, flow, rule, wrap
 from spilltop.tui.scene import Scene
 from spilltop.tui.views.page import Page
 
@@ -21,8 +21,7 @@ def hotspots_page(scene: Scene, width: int) -> Page:
     if server is None or server.pid is None:
         text = "Hotspots need a server process on this machine."
         return Page("cpu hotspots", wrap([MARGIN], (text, FAINT), width - 1))
-    figures = " · ".join(text for text, _ in counters(server.cpu) if text)
-    rows = wrap([MARGIN], (figures, PLAIN), width - 1)
+    rows = flow(([(text, PLAIN)] for text, _ in counters(server.cpu) if text), width)
     if not server.profiles:
         rows += no_profile(profiler(scene), width, _ALL)
     for phase, profile in server.profiles.items():
@@ -32,7 +31,7 @@ def hotspots_page(scene: Scene, width: int) -> Page:
             (f"{name} {part:.0%}", CLASS_INKS[name]) for name, part in classes if part >= 0.005
         ]
         rows += [[], rule(title, width, (f"{profile.samples:,} {profile.tool} samples", FAINT))]
-        rows += [[MARGIN, *join(shares, width - 2)], *profile_rows(profile, width, _ALL)]
+        rows += [*flow(([share] for share in shares), width), *profile_rows(profile, width, _ALL)]
     if server.cpu.threads:
         rows += [[], rule("threads", width), *thread_rows(server.cpu, width, _ALL)]
     return Page("cpu hotspots", rows)
