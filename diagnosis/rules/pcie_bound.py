@@ -114,6 +114,8 @@ def _advice(case: Case) -> tuple[Severity, tuple[Fix, ...]]:
     if not (footprint.split and footprint.room) and ubatch < LARGE_UBATCH:
         flags = {"--ubatch-size": LARGE_UBATCH, "--batch-size": LARGE_UBATCH}
         caveat = " (if VRAM runs out, keep more on the CPU with --n-cpu-moe or -ngl)"
+    elif flags and "--n-cpu-moe" not in flags and footprint.settings.n_cpu_moe:
+        caveat = " (the present --n-cpu-moe leaves room for it)"
     fixes = [Fix(f"sends the weights less often{caveat}", flags)] if flags else []
     if tokens is None:
         fixes.append(Fix(f"if prompts are short, {SHORT_PROMPT_FIX}"))

@@ -12,7 +12,7 @@ from spilltop.probes.gpu.backend import Backend, Interest, Report
 from spilltop.probes.gpu.drm import DrmBackend
 from spilltop.probes.gpu.jetson import JetsonBackend
 from spilltop.probes.gpu.nvidia import NvidiaBackend
-from spilltop.probes.readings.gpu import Gpu, GpuSurvey
+from spilltop.probes.readings.gpu import Gpu, GpuState, GpuSurvey
 from spilltop.probes.readings.source import SourceStatus
 
 # Drivers average their meters over up to a second, and stall for 0.1 s when a context opens.
@@ -31,9 +31,10 @@ class GpuProbe:
             JetsonBackend.find(root) or NvidiaBackend(root),
             DrmBackend(root),
         )
-        period_s = max(period_s, _SHORTEST_PERIOD_S)
+        self._period_s = max(period_s, _SHORTEST_PERIOD_S)
+        self._unanswered_since: dict[Backend, float] = {}
         self._readers = {
-            backend: Background(backend.name, partial(self._ask, backend), period_s)
+            backend: Background(backend.name, partial(self._ask, backend), self._period_s)
             for backend in backends
         }
 
@@ -43,15 +44,17 @@ class GpuProbe:
     def read(self) -> GpuSurvey:
         gpus: list[Gpu] = []
         problem = None
-        for reader in self._readers.values():
+        for backend, reader in self._readers.items():
             if _starting(reader):
                 break  # the indices of the cards that follow are not known yet
             report = reader.newest or Report()
             problem = problem or report.problem
             first_index = gpus[-1].card.index + 1 if gpus else 0
+            # Old readings go in any case, but after Ctrl-Z it is not the driver that was silent.
+            state: GpuState = "stale" if self._hangs(backend) else "ok"
             for gpu in report.gpus:
                 card = replace(gpu.card, index=first_index + gpu.card.index)
-                gpus.append(Gpu(card, "stale") if reader.stale else replace(gpu, card=card))
+                gpus.append(Gpu(card, state) if reader.stale else replace(gpu, card=card))
         return GpuSurvey(tuple(gpus), problem)
 
     def statuses(self) -> tuple[SourceStatus, ...]:
@@ -72,7 +75,14 @@ class GpuProbe:
             backend.close()
 
     def _ask(self, backend: Backend) -> Report:
-        return backend.read(self._interest)
+        self._unanswered_since.setdefault(backend, time.monotonic())
+        report = backend.read(self._interest)
+        del self._unanswered_since[backend]
+        return report
+
+    def _hangs(self, backend: Backend) -> bool:
+        now = time.monotonic()
+        return now - self._unanswered_since.get(backend, now) > self._period_s
 
 
 def survey_once() -> GpuSurvey:

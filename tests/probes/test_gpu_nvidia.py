@@ -11,6 +11,7 @@ import pynvml
 import pytest
 
 from spilltop.probes import gpu as gpu_module
+from spilltop.probes.background import Background
 from spilltop.probes.gpu import GpuProbe
 from spilltop.probes.gpu.backend import Interest
 from spilltop.probes.gpu.nvidia import NvidiaBackend
@@ -259,6 +260,17 @@ def test_a_hang_leaves_nvidia_cards_stale_and_the_others_live(nvml, start_probe,
     wait_for(lambda: probe.statuses()[0].state == "stale", "the status")
     nvml.show(SimulatedGpu())
     wait_for(lambda: states(probe) == healthy, "recovery")
+
+
+def test_readings_that_aged_while_the_monitor_was_stopped_go_without_blaming_the_driver(
+    nvml, tmp_path, monkeypatch
+):
+    probe = GpuProbe(60, tmp_path)
+    probe.wait(30)
+    probe.close()
+    card = probe.read().gpus[0].card
+    monkeypatch.setattr(Background, "age_s", 1000)
+    assert probe.read().gpus == (Gpu(card, "ok"),)
 
 
 def test_a_machine_with_no_gpu_has_no_problem(nvml, start_probe):
