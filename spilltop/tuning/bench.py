@@ -1,0 +1,167 @@
+"""Finds the user's llama-bench, and runs it on one candidate at a time."""
+
+import os
+import re
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from spilltop.diagnosis.dialect import Flags, arguments
+from spilltop.diagnosis.text import MIB, plain
+from spilltop.errors import UsageError
+from spilltop.probes.children import Child, output_of
+from spilltop.tuning.judge import Candidate, Trial, Workload
+
+REPETITIONS = 3
+MOST_DECODED_TOKENS = 64  # decode is steady, so a longer reply would only take longer to measure
+START_TIMEOUT_S = 30.0  # even --help starts the GPU driver
+
+_KEPT_LOG_CHARACTERS = 1 << 16
+_DEVICE = re.compile(r"^ +[\w\[\].:]{1,80}: (.{1,200}) \((\d{1,9}) MiB, (\d{1,9}) MiB free\)", re.M)
+_STAGE = re.compile(r"^llama-bench: benchmark \d+/\d+: (.{1,40})$", re.M)
+_ERROR = re.compile(r"\berror\b|\bfailed\b|GGML_ASSERT", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of (device )?memory|OutOf(Device|Host)Memory|(failed|unable) to allocate|bad_alloc"
+    r"|ALLOC_FAILED|insufficient memory|cannot allocate memory",
+    re.I,
+)
+
+
+class _Result(Struct):
+    n_prompt: int
+    samples_ts: Annotated[
+        tuple[Annotated[float, Meta(ge=1e-6, le=1e9)], ...],
+        Meta(min_length=REPETITIONS, max_length=REPETITIONS),
+    ]
+
+
+class Bench:
+    def __init__(self, given: str | None) -> None:
+        self.program = _find(given)
+        self._help = output_of([self.program, "--help"], START_TIMEOUT_S) or ""
+        if "jsonl" not in self._help or "--progress" not in self._help:
+            raise UsageError(
+                f"{self.program} does not run, or is not a llama-bench of 2025 or later"
+            )
+        self._server = shutil.which("llama-server", path=Path(self.program).parent)
+
+    def devices(self) -> list[tuple[str, int]] | None:
+        """The name and free bytes of each GPU that this build can use. None if it cannot say."""
+        program = self.program if "--list-devices" in self._help else self._server
+        listing = program and output_of([program, "--list-devices"], START_TIMEOUT_S)
+        return None if listing is None else parse_devices(listing)
+
+    def server_command(self, model: str, flags: Flags) -> list[str]:
+        """For the llama-server of the same build, in the flags that it knows."""
+        flags = dict(flags)
+        known = self._server and output_of([self._server, "--help"], START_TIMEOUT_S)
+        if known and "--n-cpu-moe" not in known and "--n-cpu-moe" in flags:
+            flags["--override-tensor"] = _experts_on_cpu(int(flags.pop("--n-cpu-moe")))
+        is_switch = known and not re.search(r"--flash-attn +\[?on", known)
+        if is_switch and flags.pop("--flash-attn") == "on":
+            flags["--flash-attn"] = ""
+        on_path = shutil.which("llama-server")
+        by_name = not self._server or (on_path and Path(on_path).samefile(self._server))
+        return ["llama-server" if by_name else str(self._server), "-m", model, *arguments(flags)]
+
+    def run(
+        self,
+        model: str,
+        candidate: Candidate,
+        workload: Workload,
+        deadline: float,
+        show: Callable[[str], None],
+    ) -> Trial | None:
+        """None if the deadline came first. `show` is told what the benchmark is doing."""
+        output, log, stage = "", "", "loading"
+        with Child([self.program, *self._arguments(model, candidate, workload)]) as child:
+            while True:
+                running = child.running
+                output = (output + child.take_output())[-_KEPT_LOG_CHARACTERS:]
+                log = (log + child.take_errors())[-_KEPT_LOG_CHARACTERS:]
+                if not running:
+                    return parse_trial(candidate, output, log, child.process.returncode)
+                if time.monotonic() >= deadline:
+                    return None
+                stage = [stage, *_STAGE.findall(log)][-1].replace("starting", "loading")
+                show(stage)
+                # Few wake-ups: the benchmark may be using every core.
+                time.sleep(0.2)
+
+    def _arguments(self, model: str, candidate: Candidate, workload: Workload) -> Iterator[str]:
+        settings = candidate.settings
+        options: dict[str, object] = {
+            "-m": model,
+            "-o": "jsonl",
+            "-r": REPETITIONS,
+            "-p": workload.prompt_tokens,
+            "-n": min(workload.reply_tokens, MOST_DECODED_TOKENS),
+            "-b": settings.batch,
+            "-ub": settings.ubatch,
+            "-ngl": settings.gpu_layers,
+            "-t": candidate.threads,
+            "-fa": int(settings.flash_attention),
+            "-ctk": settings.cache_type_k,
+            "-ctv": settings.cache_type_v,
+        }
+        if "--mmap" in self._help:  # some builds default to 0, unlike their server
+            options["-mmp"] = 1
+        if settings.tensor_split:
+            options["-ts"] = "/".join(f"{share:g}" for share in settings.tensor_split)
+        if settings.n_cpu_moe and "--n-cpu-moe" in self._help:
+            options["-ncmoe"] = settings.n_cpu_moe
+        elif settings.n_cpu_moe:
+            options["-ot"] = _experts_on_cpu(settings.n_cpu_moe)
+        for name, value in options.items():
+            yield from (name, str(value))
+        yield from ("--progress", "--verbose")  # only a verbose run says why it failed
+
+
+def parse_devices(listing: str) -> list[tuple[str, int]]:
+    """BLAS is listed too, as a device with no memory."""
+    found = _DEVICE.findall(listing)
+    return [(plain(name), int(free) * MIB) for name, total, free in found if int(total)]
+
+
+def parse_trial(candidate: Candidate, output: str, log: str, exit_code: int) -> Trial:
+    speeds = {}
+    for line in output.splitlines():
+        try:
+            result = msgspec.json.decode(line, type=_Result)
+        except (msgspec.DecodeError, RecursionError):
+            continue  # some back ends print to stdout too
+        speeds["prefill" if result.n_prompt else "decode"] = result.samples_ts
+    if len(speeds) == 2:
+        return Trial(candidate, speeds["prefill"], speeds["decode"])
+    if exit_code == -signal.SIGKILL:
+        return Trial(candidate, failure="killed, most likely for want of RAM")
+    errors = [line for line in log.splitlines() if _ERROR.search(line) and "warning" not in line]
+    if _OUT_OF_MEMORY.search(log):
+        return Trial(candidate, failure="out of memory", out_of_memory=True)
+    ending = f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
+    return Trial(candidate, failure=plain(errors[0][:200]) if errors else f"no result, {ending}")
+
+
+def _experts_on_cpu(layers: int) -> str:
+    """What --n-cpu-moe does, for builds from before it."""
+    return rf"blk\.({'|'.join(map(str, range(layers)))})\.ffn_.*_exps=CPU"
+
+
+def _find(given: str | None) -> str:
+    if given:
+        found = shutil.which(given) or shutil.which("llama-bench", path=given)
+        if not found:
+            raise UsageError(f"--llama-bench: {given} is not a program, nor a folder that has one")
+        return str(Path(found).absolute())
+    server = shutil.which("llama-server")
+    beside_server = [str(Path(server).resolve().parent)] if server else []
+    found = shutil.which("llama-bench", path=os.pathsep.join(os.get_exec_path() + beside_server))
+    if not found:
+        raise UsageError("llama-bench is not on PATH, nor beside llama-server: pass --llama-bench")
+    return found
