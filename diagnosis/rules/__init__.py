@@ -12,6 +12,7 @@ _MODULES = (
     "driver_spill",
     "vram_contention",
     "partial_offload",
+    "op_on_cpu",
     "pcie_bound",
     "pcie_link",
     "gpu_throttled",
@@ -25,6 +26,7 @@ _MODULES = (
     "gpu_starved",
     "threads_underused",
     "ram_tight",
+    "slow_build",
     "context_oversized",
     "needless_split",
 )

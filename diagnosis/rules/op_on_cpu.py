@@ -1,0 +1,139 @@
+"""Every layer is on the GPU, yet the CPU computes: the back end silently lacks a kernel."""
+
+from spilltop.diagnosis.case import Case
+from spilltop.diagnosis.frame import PhaseProfile
+from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
+from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES
+from spilltop.diagnosis.moment import Window
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.text import MIB, size
+
+FEWEST_SAMPLES = 30
+COMPUTING_SHARE = 0.2
+COMPUTING_CPUS = 0.3  # Where the driver sleeps instead of spinning, a trifle is a large share.
+# Looking up embeddings converts rows on the CPU by design, so conversions alone prove nothing.
+ARITHMETIC_SHARE = 0.1
+ATTENTION_SHARE = 0.05  # Its dot products look like the weights', so a little of it decides.
+COLLAPSED_SM_PERCENT = 25
+VRAM_MARGIN_BYTES = 512 * MIB
+COMMON_CACHE_TYPES = ("f16", "q8_0", "q4_0")
+"""Every back end's attention has these, when K and V match. Largest first."""
+
+_CONVERSIONS = ("quantize_row", "_to_")
+
+
+def judge(case: Case) -> Answer:
+    if not _wholly_on_gpus(case):
+        return None
+    if not case.evidence.work.enough:
+        return TOO_LITTLE_WORK
+    if _helper_is_on_cpu(case.server.launch.flags):
+        return CannotTell("a projector or a draft model was put on the CPU")
+    profiles = {
+        phase: profile
+        for phase, profile in case.profiles.items()
+        if profile.tool == "perf" and profile.samples >= FEWEST_SAMPLES
+    }
+    for phase, profile in profiles.items():
+        window = case.evidence.work if phase == "unknown" else case.evidence.of(phase)
+        if window.enough and _computes(profile, window):
+            return _firing(case, profile, window, "" if phase == "unknown" else f"in {phase}, ")
+    return CLEAR if profiles else CannotTell("it takes samples from perf")
+
+
+def _wholly_on_gpus(case: Case) -> bool:
+    footprint, placement = case.footprint, case.footprint.placement
+    if case.server.launch.kind not in GGUF_SERVERS or placement is None:
+        return False
+    return footprint.gpu_in_use and placement.cpu_weight_bytes == 0 and footprint.settings.kv_on_gpu
+
+
+def _helper_is_on_cpu(flags: dict[str, str]) -> bool:
+    on_cpu = (("--n-gpu-layers-draft", "0"), ("--device-draft", "none"))
+    return "--no-mmproj-offload" in flags or any(setting in flags.items() for setting in on_cpu)
+
+
+def _computing_share(profile: PhaseProfile) -> float:
+    return profile.class_shares.get("weights", 0) + profile.class_shares.get("attention", 0)
+
+
+def _computes(profile: PhaseProfile, window: Window) -> bool:
+    share = _computing_share(profile)
+    cpus = window.median(lambda moment: moment.cpu.cpus_used) or 0
+    if share < COMPUTING_SHARE or share * cpus < COMPUTING_CPUS:
+        return False
+    conversions = (h for h in profile.hotspots if any(part in h.symbol for part in _CONVERSIONS))
+    return share - sum(hotspot.share for hotspot in conversions) >= ARITHMETIC_SHARE
+
+
+def _firing(case: Case, profile: PhaseProfile, window: Window, when: str) -> Firing:
+    attention = profile.class_shares.get("attention", 0) >= ATTENTION_SHARE
+    hottest = [h for h in profile.hotspots if h.symbol_class in ("weights", "attention")][:3]
+    evidence = [
+        f"{when}{_computing_share(profile):.0%} of the CPU's time computes the model",
+        *(f"{hotspot.share:.0%} in {hotspot.symbol}" for hotspot in hottest),
+    ]
+    loads = [window.gpu_median(gpu.card.index, lambda g: g.sm_percent) for gpu in case.gpus]
+    sm = sum(load or 0 for load in loads) if loads and None not in loads else None
+    if sm is not None:
+        evidence.append(f"the GPU's sm is {sm:.0f}%")
+    if attention:
+        settings = case.footprint.settings
+        evidence.append(
+            f"the cache holds K as {settings.cache_type_k}, V as {settings.cache_type_v}"
+        )
+    return Firing(
+        "critical" if sm is not None and sm < COLLAPSED_SM_PERCENT else "warning",
+        f"The CPU computes {'attention' if attention else 'matmuls'}, with every layer on the GPU",
+        tuple(evidence),
+        _attention_fixes(case) if attention else _matmul_fixes(case),
+    )
+
+
+def _attention_fixes(case: Case) -> tuple[Fix, ...]:
+    settings = case.footprint.settings
+    newer = Fix("use a newer build, whose GPU back end may have the kernel")
+    if (
+        settings.cache_type_k != settings.cache_type_v
+        or settings.cache_type_k not in COMMON_CACHE_TYPES
+    ):
+        return (_matching_types(case), newer)
+    if not settings.flash_attention:
+        return (Fix("takes the GPU's fused attention", {"--flash-attn": "on"}), newer)
+    flags: dict[str, str | int] = {"--flash-attn": "off"}
+    if settings.cache_type_v != "f16":  # a quantised V needs flash attention
+        flags |= {"--cache-type-k": "f16", "--cache-type-v": "f16"}
+    return (Fix("avoids the missing kernel, but takes more VRAM", flags), newer)
+
+
+def _matching_types(case: Case) -> Fix:
+    """As precise as the better of the two types now, where the free VRAM is known to allow it."""
+    settings, vram = case.footprint.settings, case.footprint.memory.vram
+    now = [CACHE_TYPE_BYTES[name] for name in (settings.cache_type_k, settings.cache_type_v)]
+    spare = min((gpu.vram_free_bytes or 0 for gpu in case.gpus), default=0) - VRAM_MARGIN_BYTES
+    for name in COMMON_CACHE_TYPES:
+        growth = 2 * CACHE_TYPE_BYTES[name] / sum(now) - 1
+        more = vram.kv_bytes * growth if vram else float("inf")
+        if CACHE_TYPE_BYTES[name] <= max(now) and (growth <= 0 or more <= spare):
+            break
+    cost = f", for {size(more)} more VRAM" if growth > 0 else ""
+    return Fix(f"keeps it on the GPU{cost}", {"--cache-type-k": name, "--cache-type-v": name})
+
+
+def _matmul_fixes(case: Case) -> tuple[Fix, ...]:
+    backend = case.footprint.backend or "GPU"
+    return (
+        Fix(f"use a newer build: this {backend} back end lacks a kernel for the model"),
+        Fix("try a common quant, such as Q4_K_M or Q8_0"),
+    )
+
+
+RULE = Rule("op-on-cpu", "CPU OP", judge, symptom_of=("cpu-fallback", "partial-offload"))
