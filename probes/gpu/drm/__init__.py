@@ -11,6 +11,7 @@ from spilltop.probes.gpu.backend import Interest, Report
 from spilltop.probes.gpu.drm.clients import Clients, Descriptors, find_descriptors
 from spilltop.probes.gpu.drm.sensors import AmdSensors, IntelSensors, Sensors
 from spilltop.probes.gpu.pci import PciGpu, find_gpus, narrowest_link
+from spilltop.probes.privilege import rerun_as_root
 from spilltop.probes.readings.gpu import Card, Gpu
 from spilltop.probes.readings.source import SourceStatus
 
@@ -47,7 +48,7 @@ class DrmBackend:
         statuses = [SourceStatus(self.name, "ok", "these drivers do not give PCIe traffic")]
         if descriptors.denied:
             detail = "the GPU use of another user's server is hidden"
-            statuses.append(SourceStatus("drm fdinfo", "denied", detail, "run spilltop as root"))
+            statuses.append(SourceStatus("drm fdinfo", "denied", detail, rerun_as_root()))
         return Report(gpus, tuple(statuses))
 
     def close(self) -> None:
