@@ -1,15 +1,12 @@
 """Questions about settings that are not running yet."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from spilltop.diagnosis.memory.footprint import Footprint
 from spilltop.diagnosis.memory.room import Room, free_bytes, room_before_loading
 from spilltop.diagnosis.memory.search import best_placement, fits, flags_for, speed_up
-from spilltop.diagnosis.memory.settings import settings_from
-from spilltop.diagnosis.memory.shape import shape_of
 from spilltop.probes.readings.gpu import Gpu
-from spilltop.probes.readings.model import Model
 
 LARGE_UBATCHES = (4096, 2048, 1024)
 LARGEST_UBATCH = 8192  # Worth its memory only to someone who has tried the others.
@@ -24,14 +21,6 @@ def usable_gpus(gpus: Sequence[Gpu]) -> list[Gpu]:
 
 def room_on(gpus: Sequence[Gpu]) -> Room:
     return room_before_loading([free_bytes(gpu) or 0 for gpu in usable_gpus(gpus)])
-
-
-def would_fit(model: Model, flags: Mapping[str, str], gpus: Sequence[Gpu]) -> bool | None:
-    """Whether the GPUs have enough free for these flags, given by long name. None if unknown."""
-    shape, room = shape_of(model), room_on(gpus)
-    if shape is None or not room.gpu_bytes:
-        return None
-    return fits(shape, settings_from({"--parallel": "1", **flags}), room)
 
 
 def larger_ubatch(footprint: Footprint) -> dict[str, str | int] | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import string
 from functools import cached_property
 
@@ -59,13 +60,7 @@ class Models:
 def write_model(path, blueprint, shards=1, by_name=False):
     tensors = sorted(blueprint.tensors()) if by_name else blueprint.tensors()
     per_shard = math.ceil(len(tensors) / shards) if shards > 1 else 0
-    writer = gguf.GGUFWriter(path, blueprint.architecture, split_max_tensors=per_shard)
-    writer.add_name(blueprint.name)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    for key, value in blueprint.parameters().items():
-        add = {int: writer.add_uint32, float: writer.add_float32, tuple: writer.add_array}
-        add[type(value)](f"{blueprint.architecture}.{key}", value)
-    _add_vocabulary(writer, blueprint.vocabulary)
+    writer = _writer(path, blueprint, per_shard)
     random = np.random.default_rng(0)
     pool = random.integers(0, 256, (_POOL_BLOCKS, 34), dtype=np.uint8)
     for name, shape, kind in tensors:
@@ -80,6 +75,32 @@ def write_model(path, blueprint, shards=1, by_name=False):
     writer.write_tensors_to_file()
     writer.close()
     return first_shard
+
+
+def write_hollow(path, blueprint):
+    """A sparse file with a real header and no weights: enough for llama.cpp to plan a load."""
+    writer = _writer(path, blueprint)
+    sizes = [tensor.size_bytes for tensor in blueprint.reading().tensors]
+    for (name, shape, kind), size in zip(blueprint.tensors(), sizes, strict=True):
+        writer.add_tensor_info(name, shape, np.float32, size, gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    padding = writer.data_alignment * (len(sizes) + 1)
+    os.truncate(path, path.stat().st_size + sum(sizes) + padding)
+    return path
+
+
+def _writer(path, blueprint, tensors_per_shard=0):
+    writer = gguf.GGUFWriter(path, blueprint.architecture, split_max_tensors=tensors_per_shard)
+    writer.add_name(blueprint.name)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{blueprint.quant}"])
+    for key, value in blueprint.parameters().items():
+        add = {int: writer.add_uint32, float: writer.add_float32, tuple: writer.add_array}
+        add[type(value)](f"{blueprint.architecture}.{key}", value)
+    _add_vocabulary(writer, blueprint.vocabulary)
+    return writer
 
 
 def _floats(random, name, shape):

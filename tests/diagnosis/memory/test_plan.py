@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from spilltop.diagnosis.memory import search
-from spilltop.diagnosis.memory.plan import larger_ubatch, would_fit
+from spilltop.diagnosis.memory.plan import larger_ubatch
 from spilltop.diagnosis.memory.room import Room
 from spilltop.diagnosis.memory.settings import settings_from
 from spilltop.diagnosis.memory.shape import shape_of
@@ -34,10 +34,3 @@ def test_a_larger_micro_batch_moves_nothing_where_there_is_room():
     flags = larger_ubatch(rig(b.GPT_OSS_120B, "-c 8192 -ngl 99 --cpu-moe").footprint)
     assert flags == {"--ubatch-size": 4096, "--batch-size": 4096}
     assert larger_ubatch(rig(b.GPT_OSS_120B, "-ub 8192 -b 8192 --cpu-moe").footprint) is None
-
-
-def test_whether_settings_fit_goes_by_the_free_vram():
-    model, idle = b.QWEN3_14B.reading(), rig(b.QWEN3_14B, "", (12,), layers=0).gpus
-    assert would_fit(model, flags_of("-c 8192"), idle) is True
-    assert would_fit(model, flags_of("-c 32768"), idle) is False
-    assert would_fit(model, flags_of("-c 32768"), ()) is None
