@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from spilltop.diagnosis.frame import SymbolClass, WorkPhase
-from spilltop.probes.readings.profile import JIT, KERNEL, Hit
+from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, Hit
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
@@ -82,6 +82,8 @@ def classify(symbol: str, library: str) -> SymbolClass:
         return "gpu-wait"
     if library == KERNEL:
         return _first_match(_KERNEL, symbol) or "other"
+    if symbol == NO_SYMBOL and library.startswith("libggml-cpu"):
+        return "weights"  # a stripped build keeps its barrier's name, but not every kernel's
     return _first_match(_NATIVE, symbol) or _first_match(_NATIVE_LIBRARIES, library) or "other"
 
 

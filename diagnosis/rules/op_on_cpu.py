@@ -15,6 +15,7 @@ from spilltop.diagnosis.rules.base import (
     Rule,
 )
 from spilltop.diagnosis.text import MIB, size
+from spilltop.probes.readings.profile import NO_SYMBOL
 
 FEWEST_SAMPLES = 30
 COMPUTING_SHARE = 0.2
@@ -74,8 +75,17 @@ def _computes(profile: PhaseProfile, window: Window) -> bool:
     return share - sum(hotspot.share for hotspot in conversions) >= ARITHMETIC_SHARE
 
 
+def _attention_share(case: Case, profile: PhaseProfile) -> float:
+    """Under mixed cache types, the kernels that a stripped build leaves unnamed count too."""
+    settings, share = case.footprint.settings, profile.class_shares.get("attention", 0)
+    if settings.cache_type_k == settings.cache_type_v:
+        return share
+    unnamed = (h for h in profile.hotspots if (h.symbol, h.symbol_class) == (NO_SYMBOL, "weights"))
+    return share + sum(hotspot.share for hotspot in unnamed)
+
+
 def _firing(case: Case, profile: PhaseProfile, window: Window, when: str) -> Firing:
-    attention = profile.class_shares.get("attention", 0) >= ATTENTION_SHARE
+    attention = _attention_share(case, profile) >= ATTENTION_SHARE
     hottest = [h for h in profile.hotspots if h.symbol_class in ("weights", "attention")][:3]
     evidence = [
         f"{when}{_computing_share(profile):.0%} of the CPU's time computes the model",

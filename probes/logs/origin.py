@@ -47,7 +47,7 @@ def _follow(pid: int, descriptor: int, started_time: float, relays_left: int) ->
     mode, target = output.stat().st_mode, read_link(output) or ""
     if stat.S_ISREG(mode):
         return FileFeed(output, target, started_time, pid)
-    if stat.S_ISSOCK(mode) and _variable(pid, "JOURNAL_STREAM"):
+    if stat.S_ISSOCK(mode):
         return JournalFeed(_with_parent(pid), started_time)
     if stat.S_ISFIFO(mode) and relays_left and (relay := _find_relay(pid, target)):
         return _follow(*relay, started_time, relays_left - 1)
@@ -80,7 +80,7 @@ def _is_output_of(pid: int, path: Path) -> bool:
 def _with_parent(pid: int) -> list[int]:
     """The journal files a line under the process that passed it on."""
     parent = _parent(pid)
-    return [pid] if _name(parent) in ("systemd", "") else [pid, parent]
+    return [pid, parent] if _name(parent) in _RELAYING_MANAGERS else [pid]
 
 
 def _parent(pid: int) -> int:

@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import closing
 from typing import Literal
 
+from spilltop.probes.privilege import rerun_as_root
 from spilltop.probes.profilers.perf import PerfSampler
 from spilltop.probes.profilers.py_spy import PySpySampler
 from spilltop.probes.profilers.sampler import Sampler
@@ -79,7 +80,7 @@ class Profiler:
         worked_at = time.monotonic()
         while not self._closed.wait(COLLECT_EVERY_S):
             if hits := sampler.collect():
-                self._report("ok")
+                self._report("ok", sampler.shortfall, rerun_as_root() if sampler.shortfall else "")
                 self._hits.extend(hits)
                 self._retry_s = FIRST_RETRY_S
             self._counters = sampler.counters
@@ -93,5 +94,5 @@ class Profiler:
     def _await_work(self, timeout_s: float | None) -> bool:
         return self._working.wait(timeout_s) and not self._closed.is_set()
 
-    def _report(self, state: SourceState, detail: str = "") -> None:
-        self._status = SourceStatus(self._tool, state, detail, pid=self._pid)
+    def _report(self, state: SourceState, detail: str, remedy: str = "") -> None:
+        self._status = SourceStatus(self._tool, state, detail, remedy, self._pid)

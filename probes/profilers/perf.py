@@ -12,9 +12,12 @@ from functools import lru_cache
 import psutil
 
 from spilltop.probes.children import Child
-from spilltop.probes.files import read_link
-from spilltop.probes.privilege import is_root
-from spilltop.probes.profilers.perf_setup import ENVIRONMENT, explain_exit, find_perf
+from spilltop.probes.profilers.perf_setup import (
+    ENVIRONMENT,
+    explain_exit,
+    find_perf,
+    has_hidden_symbols,
+)
 from spilltop.probes.profilers.perf_stat import PerfStat, has_hardware_counters
 from spilltop.probes.profilers.sampler import LONGEST_NAME
 from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, HardwareCounters, Hit
@@ -39,6 +42,7 @@ _SAMPLE = re.compile(
 class PerfSampler:
     def __init__(self, pid: int) -> None:
         self.counters: HardwareCounters | None = None
+        self.shortfall = "a container's symbols need root" if has_hidden_symbols(pid) else ""
         self._pid = pid
         self._perf = find_perf()
         self._hz = FASTEST_HZ
@@ -118,8 +122,6 @@ def _pipeline(perf: str, pid: int, hz: int, control: int) -> str:
         f" --clockid CLOCK_MONOTONIC --freq {hz} --control fd:{control} --pid {pid}"
     )
     script = [perf, "script", "--input", "-", "--fields", "time,ip,sym,dso"]
-    if not is_root() and read_link(f"/proc/{pid}/ns/mnt") != read_link("/proc/self/ns/mnt"):
-        script += ["--symfs", f"/proc/{pid}/root"]  # only root can enter a container's mounts
     if shutil.which("stdbuf"):
         script = ["stdbuf", "-oL", *script]
     # The trap keeps the shell there to reap both.

@@ -1,11 +1,12 @@
 """Finds a perf that runs, and names the cure when there is none or the kernel forbids it."""
 
+import os
 import re
 import shutil
 from pathlib import Path
 
 from spilltop.probes.children import output_of
-from spilltop.probes.files import read_int, read_text
+from spilltop.probes.files import read_int, read_link, read_text
 from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
 from spilltop.probes.profilers.sampler import stopped
 from spilltop.probes.unavailable import Unavailable
@@ -37,6 +38,12 @@ def find_perf() -> str:
             return perf
     detail = "perf is not installed for this kernel" if on_path else "perf is not installed"
     raise Unavailable("missing", detail, _install_command())
+
+
+def has_hidden_symbols(pid: int) -> bool:
+    """Only root's perf can enter a container's mounts, and --symfs does not work through /proc."""
+    program = read_link(f"/proc/{pid}/exe") or "/"
+    return not is_root() and not os.access(program.removesuffix(" (deleted)"), os.F_OK)
 
 
 def explain_exit(pid: int, errors: str) -> Unavailable:

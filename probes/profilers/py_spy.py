@@ -4,8 +4,8 @@ import os
 import re
 import shlex
 import shutil
+import site
 import sys
-import sysconfig
 import time
 from collections import Counter
 from pathlib import Path
@@ -31,6 +31,7 @@ _INNERMOST = re.compile(
 
 class PySpySampler:
     counters: HardwareCounters | None = None
+    shortfall = ""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
@@ -78,7 +79,7 @@ class PySpySampler:
 
 def find_py_spy() -> str:
     """It is installed with us, in a folder that pipx and sudo leave out of PATH."""
-    folders = [str(Path(sys.executable).parent), sysconfig.get_path("scripts", "posix_user")]
+    folders = [str(Path(sys.executable).parent), f"{site.getuserbase()}/bin"]
     if program := shutil.which("py-spy", path=os.pathsep.join([*folders, *os.get_exec_path()])):
         return program
     remedy = shlex.join([sys.executable, "-m", "pip", "install", "py-spy"])

@@ -13,6 +13,8 @@ class Sampler(Protocol):
     """A tool attached to one process. Its constructor and `collect` raise Unavailable."""
 
     counters: HardwareCounters | None
+    shortfall: str
+    """What its samples lack for want of root, if anything."""
 
     def collect(self) -> list[Hit]:
         """The hits since the last call. Called several times a second while the process works."""

@@ -114,3 +114,8 @@ def test_it_clears_within_ten_seconds_of_healthy_work():
     scene = played(PERF_TOP)
     scene.play("decode", 10, symbols={SPIN: 49}, gpu={"sm_percent": 90, "mem_percent": 80})
     assert scene.finding("op-on-cpu") is None
+
+
+def test_a_stripped_build_with_mixed_cache_types_is_still_told_to_match_them():
+    finding = played({(NO_SYMBOL, "libggml-cpu"): 60, BARRIER: 40}).finding("op-on-cpu")
+    assert finding.fix_flags == ("-ctk", "q8_0", "-ctv", "q8_0")

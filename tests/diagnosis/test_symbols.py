@@ -16,6 +16,7 @@ PLACES = {
         ("mul_mat_qX_K_q8_K_T<DequantizerQ4K, 8>", "libggml"),
         ("iqk_mul_mat_moe", "libggml"),
         ("mkl_blas_def_sgemm_kernel_0_zen", "libmkl_def"),
+        (NO_SYMBOL, "libggml-cpu-zen4"),
         (NO_SYMBOL, "libopenblasp-r0.3.21"),
     ],
     "attention": [

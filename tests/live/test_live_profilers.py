@@ -1,0 +1,289 @@
+"""Real perf and py-spy, on processes that the tests start."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+from spilltop.diagnosis.hotspots import HotspotLedger
+from spilltop.diagnosis.symbols import infer_phase
+from spilltop.probes import profilers
+from spilltop.probes.profilers import Profiler, perf, perf_stat
+from tests.support.llama_server import wait_for
+from tests.support.programs import program
+
+NOBODY = 65534
+AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to be two users")
+
+LIBRARY = """
+#include <time.h>
+#include <unistd.h>
+void *late_work(void *_) {
+    struct timespec now;
+    for (;; usleep(2000)) {
+        for (volatile int i = 0; i < 1000000; i++);
+        for (int i = 0; i < 20000; i++) clock_gettime(CLOCK_MONOTONIC, &now);
+    }
+}
+"""
+# It waits for a line or the end of its input, then loads the library and runs it on a new thread.
+HOST = """
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+int main(int count, char **arguments) {
+    pthread_t thread;
+    getchar();
+    pthread_create(&thread, 0, dlsym(dlopen(arguments[1], RTLD_NOW), "late_work"), 0);
+    pthread_join(thread, 0);
+}
+"""
+PYTHON_WITH_WORKER = """
+import os, time
+def in_worker():
+    while os.getppid() == parent:
+        sum(range(200_000)), time.sleep(0.002)
+parent = os.getpid()
+in_worker() if os.fork() == 0 else time.sleep(600)
+"""
+# Prints the status and the symbols seen, then goes on sampling until it is killed.
+MONITOR = """
+import json, os, signal, sys, time
+from spilltop.probes.profilers import Profiler
+pid, python, user, wanted = json.loads(sys.argv[1])
+if user != os.getuid():
+    os.setgid(user), os.setuid(user)
+signal.alarm(30)
+profiler, symbols = Profiler(pid, python), set()
+while wanted not in symbols and profiler.status().state in ("waiting", "ok"):
+    time.sleep(0.05)
+    profile = profiler.read(working=True)
+    for hit in profile.hits if profile else ():
+        symbols |= {hit.symbol, hit.library}
+print(json.dumps([profiler.status().state, profiler.status().remedy]), flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def native():
+    """The command of a native process, in a folder that any user can read."""
+    program("perf")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        for source, output, flags in ((LIBRARY, "liblate.so", "-shared"), (HOST, "host", "-ldl")):
+            command = [program("cc"), "-fPIC", "-pthread", "-xc", "-", "-o", folder / output, flags]
+            subprocess.run(command, input=source, text=True, check=True)
+        yield [str(folder / "host"), str(folder / "liblate.so")]
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start(cleanup):
+    def run(command, stdin=subprocess.DEVNULL):
+        process = subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE)
+        cleanup.enter_context(process)
+        cleanup.callback(process.kill)
+        return process
+
+    return run
+
+
+@pytest.fixture
+def attach(cleanup):
+    return lambda pid, python=False: cleanup.enter_context(closing(Profiler(pid, python)))
+
+
+def hits_until(profiler, enough):
+    hits = []
+
+    def arrived():
+        if (status := profiler.status()).state == "denied":
+            pytest.skip(f"{status.name} is denied: {status.detail}")
+        hits.extend(profile.hits if (profile := profiler.read(working=True)) else ())
+        return enough(hits)
+
+    wait_for(arrived, "samples", 30)
+    return hits
+
+
+def seen(symbol):
+    return lambda hits: any(hit.symbol == symbol for hit in hits)
+
+
+def tools(*words):
+    """Our own descendants that run `perf record`, `perf script` and so on."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        try:
+            found += [child] if child.cmdline()[1:2] == list(words) else []
+        except psutil.Error:
+            continue
+    return found
+
+
+def monitor(start, pid, *, python=False, user=None, wanted="late_work"):
+    settings = json.dumps([pid, python, os.getuid() if user is None else user, wanted])
+    process = start([sys.executable, "-c", MONITOR, settings])
+    state, remedy = json.loads(process.stdout.readline())
+    return psutil.Process(process.pid), state, remedy
+
+
+def test_a_real_servers_prefill_and_decode_get_their_own_hotspots(serve, models, attach):
+    program("perf")
+    server = serve("-m", models.dense, "-c", 2048, "-t", 1, "--no-warmup")
+    profiler = attach(server.pid)
+    hits_until(profiler, lambda hits: hits or not server.complete(8, 4))
+    began_at = time.monotonic()
+    timings = server.complete(400, 50)
+    turn_at = began_at + timings["prompt_ms"] / 1000
+    hits = hits_until(profiler, lambda hits: hits and hits[-1].taken_at > turn_at + 1)
+    ledger = HotspotLedger()
+    ledger.add(
+        hits, lambda at: "idle" if at < began_at else "prefill" if at < turn_at else "decode"
+    )
+    profiles = ledger.profiles("perf")
+    assert all("computes the model" in profile.summary for profile in profiles.values())
+    assert any("gemm" in hotspot.symbol for hotspot in profiles["prefill"].hotspots)
+    assert any("vec_dot_q8_0" in hotspot.symbol for hotspot in profiles["decode"].hotspots[:3])
+    assert infer_phase(hit for hit in hits if began_at < hit.taken_at < turn_at) == "prefill"
+    assert infer_phase(hit for hit in hits if hit.taken_at > turn_at) == "decode"
+
+
+def test_a_later_thread_in_a_later_library_is_sampled_on_our_clock(native, start, attach):
+    host = start(native, stdin=subprocess.PIPE)
+    profiler = attach(host.pid)
+    hits_until(profiler, lambda _: tools("script"))
+    time.sleep(0.5)  # an attachment that came later still would only make the test easier
+    began_at = time.monotonic()
+    host.stdin.close()
+    hits = hits_until(profiler, seen("late_work"))
+    assert {hit.library for hit in hits if hit.symbol == "late_work"} == {"liblate"}
+    assert all(began_at - 0.2 < hit.taken_at < time.monotonic() + 0.2 for hit in hits)
+
+
+def test_perf_runs_only_from_the_first_work_until_long_idleness(native, start, attach, monkeypatch):
+    monkeypatch.setattr(profilers, "DETACH_AFTER_IDLE_S", 0.1)
+    profiler = attach(start(native).pid)
+    assert (profiler.read(working=False), profiler.status().state) == (None, "waiting")
+    assert not tools("record")
+    hits_until(profiler, seen("late_work"))
+    profiler.read(working=False)
+    wait_for(lambda: not tools("record") + tools("script"), "perf to be let go")
+    profiler.read(working=False)
+    hits_until(profiler, seen("late_work"))
+
+
+@pytest.mark.parametrize(
+    ("part", "blow", "state"),
+    [("record", signal.SIGKILL, "failed"), ("script", signal.SIGSTOP, "stale")],
+)
+def test_a_perf_that_dies_or_hangs_is_named_and_replaced(
+    native, start, attach, monkeypatch, part, blow, state
+):
+    profiler = attach(start(native).pid)
+    hits_until(profiler, seen("late_work"))
+    monkeypatch.setattr(perf, "SILENCE_S", 1.5)
+    tools(part)[0].send_signal(blow)
+    hits_until(profiler, lambda _: profiler.status().state == state)
+    monkeypatch.undo()
+    hits_until(profiler, lambda _: profiler.status().state == "ok")
+
+
+def test_a_process_over_budget_gets_a_lower_rate(native, start, attach, monkeypatch):
+    monkeypatch.setattr(perf, "BUDGET_SAMPLES_PER_S", 1)
+    profiler = attach(start(native).pid)
+    slowest = str(perf.SLOWEST_HZ)
+    hits_until(profiler, lambda _: any(slowest in tool.cmdline() for tool in tools("record")))
+    profiler.read(working=True)
+    hits_until(profiler, seen("late_work"))
+
+
+def test_counters_add_up_across_a_rest(native, start, attach, monkeypatch):
+    # A software event stands in for the hardware's, which a virtual machine may lack.
+    monkeypatch.setattr(perf, "has_hardware_counters", lambda: True)
+    monkeypatch.setattr(perf_stat, "FIELDS", {"page-faults": "cycles", "cycles": "branches"})
+    faulting = "import mmap, time\nwhile True: mmap.mmap(-1, 4096)[0] = 1; time.sleep(0.0002)"
+    profiler = attach(start([sys.executable, "-c", faulting]).pid)
+
+    def faults():
+        profile = profiler.read(working=True)
+        return profile.counters.cycles if profile and profile.counters else 0
+
+    hits_until(profiler, lambda _: faults())
+    before = faults()
+    profiler.read(working=False)
+    wait_for(lambda: tools("stat")[0].status() == psutil.STATUS_STOPPED, "perf stat to rest")
+    wait_for(lambda: faults() > before + 1000, "the count to go on")
+
+
+def test_py_spy_follows_a_worker_process(start, attach):
+    profiler = attach(start([sys.executable, "-c", PYTHON_WITH_WORKER]).pid, python=True)
+    hits = hits_until(profiler, seen("in_worker"))
+    assert profiler.read(working=True).tool == "py-spy"
+    assert all(0 < time.monotonic() - hit.taken_at < 30 for hit in hits)
+
+
+def test_py_spy_says_so_when_the_process_is_not_python(native, start, attach):
+    profiler = attach(start(native).pid, python=True)
+    hits_until(profiler, lambda _: profiler.status().state == "failed")
+    assert "python" in profiler.status().detail.lower()
+
+
+@pytest.mark.parametrize("python", [False, True])
+def test_a_monitor_that_is_killed_leaves_no_process_and_no_file(native, start, python):
+    target = start([sys.executable, "-c", PYTHON_WITH_WORKER] if python else native)
+    process, state, _ = monitor(
+        start, target.pid, python=python, wanted="in_worker" if python else "[vdso]"
+    )
+    if state == "denied":
+        pytest.skip("the profiler is denied")
+    family = wait_for(lambda: process.children(recursive=True), "its children")
+    newer = {
+        p for p in Path("/tmp").glob("perf-vdso*") if p.stat().st_mtime > process.create_time()
+    }
+    process.kill()
+    _, alive = psutil.wait_procs(family, timeout=3)
+    assert (state, [p for p in alive if p.status() != psutil.STATUS_ZOMBIE]) == ("ok", [])
+    assert python or not all(path.exists() for path in newer)
+
+
+@needs_root
+@pytest.mark.parametrize("python", [False, True])
+def test_another_users_process_is_denied_with_the_command_for_root(native, start, python):
+    _, state, remedy = monitor(start, start(native).pid, python=python, user=NOBODY)
+    assert (state, remedy.startswith("sudo /")) == ("denied", True)
+
+
+@needs_root
+@pytest.mark.parametrize(("user", "wanted"), [(0, "late_work"), (NOBODY, "liblate")])
+def test_a_container_shows_root_its_symbols_and_its_owner_its_libraries(
+    native, start, user, wanted
+):
+    if subprocess.run(["unshare", "--mount", "--pid", "--fork", "true"]).returncode:
+        pytest.skip("namespaces are not allowed here")
+    folder = Path(native[0]).parent
+    inside = " ".join([*AS_NOBODY, "--pdeathsig=KILL", "/mnt/host", "/mnt/liblate.so"])
+    script = f"mount --bind {folder} /mnt && exec {inside}"
+    unshare = start(["unshare", "--mount", "--pid", "--kill-child", "sh", "-c", script])
+    [target] = wait_for(psutil.Process(unshare.pid).children, "the container")
+    wait_for(lambda: target.name() == "host", "its program")
+    _, state, remedy = monitor(start, target.pid, user=user, wanted=wanted)
+    if "perf_event_paranoid" in remedy:
+        pytest.skip("perf is denied to ordinary users here")
+    assert (state, remedy.startswith("sudo /")) == ("ok", user == NOBODY)
