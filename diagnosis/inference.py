@@ -10,6 +10,7 @@ from spilltop.probes.readings.sample import Server
 BUSY_CPUS = 0.1
 BUSY_SM_PERCENT = 10
 BUSY_DISK_BYTES_PER_S = 5e6
+BUSY_WATTS = 100
 # Decode reads every weight for one token, so mem keeps up with sm. Prefill reuses each weight.
 DECODE_MEM_PER_SM = 0.6
 PREFILL_MEM_PER_SM = 0.45
@@ -24,6 +25,9 @@ def is_busy(server: Server, cpu: CpuUse, gpus: Sequence[Gpu]) -> bool | None:
         (cpu.disk_read_bytes_per_s, BUSY_DISK_BYTES_PER_S),
         *((_own_sm_percent(gpu, server.launch.pid), BUSY_SM_PERCENT) for gpu in gpus),
     ]
+    if server.launch.pid is None:  # a dmon log, whose columns are whatever its author chose
+        readings += [(gpu.pcie_rx_bytes_per_s, PREFILL_RX_BYTES_PER_S) for gpu in gpus]
+        readings += [(gpu.power_w, BUSY_WATTS) for gpu in gpus if gpu.sm_percent is None]
     known = [value >= threshold for value, threshold in readings if value is not None]
     return any(known) if known else None
 

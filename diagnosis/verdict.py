@@ -43,6 +43,8 @@ def verdict_of(finding: Finding, label: str) -> Verdict:
 
 def _no_work_yet(case: Case) -> Verdict:
     state = case.server.api.state if case.server.api else None
+    if case.host is None and state is None:
+        return Verdict("waiting", "NO VERDICT", "The log has shown too little GPU work to judge")
     if case.phase == "loading":
         return Verdict("waiting", "LOADING", "The model is loading")
     if state == "empty":

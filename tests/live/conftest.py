@@ -1,6 +1,9 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tests.support.llama_server import LlamaServer
+from tests.support.watcher import Watcher
 
 
 @pytest.fixture
@@ -16,3 +19,16 @@ def serve(tmp_path):
     yield start
     for server in servers:
         server.stop()
+
+
+@pytest.fixture
+def watch():
+    """Starts `spilltop watch --json`, and ends it with the test."""
+    with ExitStack() as cleanup:
+
+        def start(*options, **settings):
+            watcher = Watcher(*options, **settings)
+            cleanup.callback(watcher.stop)
+            return watcher
+
+        yield start

@@ -1,0 +1,194 @@
+"""Everything about one server that can block, on a thread of its own.
+
+One thread does it all in order, so a state of `ready` never comes with a mapping from the load.
+"""
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, replace
+
+from spilltop.probes.contents import Contents
+from spilltop.probes.discovery import Found
+from spilltop.probes.endpoint import Endpoint, find_endpoint
+from spilltop.probes.gate import Gate
+from spilltop.probes.http import Http
+from spilltop.probes.readings.api import Api, ApiState, Poll, Props
+from spilltop.probes.readings.model import Image, Model
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.servers.base import Conversation
+from spilltop.probes.system.sockets import count_connections
+from spilltop.probes.unavailable import Unavailable
+
+GATE_PERIOD_S = 0.25
+POLL_PERIOD_S = 0.5
+RETRY_S = 0.5
+LONGEST_RETRY_S = 4.0
+REMOTE_IDLE_POLL_S = 1.0
+REFRESH_S = 15.0  # of what is loaded, and only while the server stirs
+HELD_POLL_S = 0.3
+HUNG_POLL_S = 120.0
+_UNREAD_POLLS = 1024
+
+
+@dataclass(frozen=True)
+class Known:
+    state: ApiState = "connecting"
+    props: Props = Props()  # noqa: RUF009
+    pollable: bool = False
+    endpoint: Endpoint | None = None
+    image: Image | None = None
+    model: Model | None = None
+    statuses: tuple[SourceStatus, ...] = ()
+
+
+class Inquiry:
+    def __init__(self, found: Found, key: str | None, remote: Endpoint | None) -> None:
+        pid = found.launch.pid
+        self.known = Known("empty" if found.is_manager else "connecting", endpoint=remote)
+        self.gate = Gate(pid)
+        self.in_progress = False
+        self._found, self._key, self._remote = found, key, remote
+        self._contents = Contents(found.launch, pid) if pid else None
+        self._conversation: Conversation | None = None
+        self._polls: deque[Poll] = deque(maxlen=_UNREAD_POLLS)
+        self._pending_at: float | None = None
+        self._clients: tuple[float, int] | None = None
+        self._described_at = self._refreshed_at = float("-inf")
+        self._closed = threading.Event()
+        if not found.is_manager:
+            threading.Thread(target=self._run, name=f"server-{pid}", daemon=True).start()
+
+    def read(self) -> tuple[Known, Api | None]:
+        known, pending_at = self.known, self._pending_at
+        if self._found.kind.converse is None and not self._found.is_manager:
+            return known, None
+        polls = tuple(self._polls.popleft() for _ in range(len(self._polls)))
+        if pending_at is not None and polls and polls[-1].asked_at >= pending_at:
+            pending_at = None  # answered between the two lines above
+        held_s = time.monotonic() - pending_at if pending_at else 0
+        if held_s > HUNG_POLL_S:
+            hung = self._status(Unavailable("stale", f"no answer for {held_s:.0f} s"))
+            known = replace(known, statuses=(hung, *known.statuses[1:]))
+        clients = self._count_clients(pending_at) if pending_at and held_s > HELD_POLL_S else None
+        return known, Api(known.state, known.props, polls, pending_at, clients, known.pollable)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        retry_s = RETRY_S
+        while True:
+            try:
+                rest_s, retry_s = self._step(), RETRY_S
+            except Exception as error:  # a broken source must not take the others with it
+                self._give_up(error)
+                rest_s, retry_s = retry_s, min(2 * retry_s, LONGEST_RETRY_S)
+            if self._closed.wait(rest_s):
+                self._hang_up()
+                return
+
+    def _step(self) -> float:
+        """Returns how long to rest."""
+        now, state = time.monotonic(), self.known.state
+        if self._found.kind.converse is None:
+            if now - self._refreshed_at > REFRESH_S:
+                self._publish("ready", Props(), ())
+            return REFRESH_S / 5
+        conversation = self._conversation or self._connect()
+        if conversation is None:
+            return RETRY_S
+        if self.in_progress:
+            return self._poll(conversation)
+        stirs = self._remote is not None or self.gate.stirs()
+        check_s = conversation.idle_check_s
+        if state in ("connecting", "loading", "unreachable"):
+            self._describe(conversation)
+            self.gate.settle()
+            return GATE_PERIOD_S if self.known.state == "ready" else RETRY_S
+        # Going to sleep stirs the process too, and a poll would wake it. So ask about that first.
+        if (check_s and (stirs or now - self._described_at >= check_s)) or (
+            stirs and now - self._described_at > REFRESH_S
+        ):
+            self._describe(conversation)
+        if stirs and state == self.known.state == "ready" and conversation.pollable:
+            return self._poll(conversation)
+        return REMOTE_IDLE_POLL_S if self._remote else GATE_PERIOD_S
+
+    def _connect(self) -> Conversation | None:
+        found = self._found
+        endpoint = self._remote or find_endpoint(found.launch, found.kind.default_ports)
+        if endpoint is None or found.kind.converse is None:
+            waiting = self._status(Unavailable("waiting", "the server does not listen yet"))
+            self.known = replace(self.known, statuses=(waiting,))
+            return None
+        self.known = replace(self.known, endpoint=endpoint)
+        http = Http(endpoint, self._key, local=self._remote is None)
+        self._conversation = found.kind.converse(http, found.launch)
+        return self._conversation
+
+    def _describe(self, conversation: Conversation) -> None:
+        state, props = conversation.describe()
+        self._described_at = time.monotonic()
+        self._publish(state, props, self._statuses(conversation))
+
+    def _poll(self, conversation: Conversation) -> float:
+        asked_at = self._pending_at = time.monotonic()
+        work = conversation.poll()
+        if work:
+            self._polls.append(Poll(asked_at, time.monotonic(), work.slots, work.totals))
+        self._pending_at = None
+        self.in_progress = work is not None and work.in_progress
+        if (statuses := self._statuses(conversation)) != self.known.statuses[: len(statuses)]:
+            self._publish(self.known.state, self.known.props, statuses)
+        if self.in_progress:
+            self.gate.found_work()
+            return POLL_PERIOD_S
+        self.gate.found_idle()
+        return REMOTE_IDLE_POLL_S if self._remote else GATE_PERIOD_S
+
+    def _publish(self, state: ApiState, props: Props, statuses: tuple[SourceStatus, ...]) -> None:
+        known, contents, conversation = self.known, self._contents, self._conversation
+        image, model = known.image, known.model
+        if contents:
+            due = time.monotonic() - self._refreshed_at > REFRESH_S and state != "loading"
+            if due or (state, props) != (known.state, known.props):
+                contents.refresh(props)
+                self._refreshed_at = time.monotonic()
+            image, model = contents.image, contents.model or model
+            statuses += contents.statuses
+        if conversation and state == "ready" and not (contents and contents.model):
+            model = conversation.model()
+        pollable = conversation is not None and conversation.pollable
+        self.known = Known(state, props, pollable, known.endpoint, image, model, statuses)
+
+    def _statuses(self, conversation: Conversation) -> tuple[SourceStatus, ...]:
+        detail = self.known.endpoint.url if self.known.endpoint else ""
+        if self._remote and conversation.idle_check_s:
+            detail += ": polling leaves a sleeping model asleep, but keeps an awake one awake"
+        connected = SourceStatus("http", "ok", detail, pid=self._found.launch.pid)
+        return connected, *conversation.statuses()
+
+    def _give_up(self, error: Exception) -> None:
+        self._hang_up()
+        self._pending_at, self.in_progress = None, False
+        if not isinstance(error, Unavailable):
+            error = Unavailable("failed", f"{type(error).__name__}: {error}")
+        self._publish("unreachable", self.known.props, (self._status(error),))
+
+    def _hang_up(self) -> None:
+        if self._conversation:
+            self._conversation.http.close()
+        self._conversation = None
+
+    def _status(self, trouble: Unavailable) -> SourceStatus:
+        return trouble.status("http", self._found.launch.pid)
+
+    def _count_clients(self, pending_at: float) -> int | None:
+        """Once for each held poll, as the kernel's table is slow to walk."""
+        pid, endpoint = self._found.launch.pid, self.known.endpoint
+        if pid is None or endpoint is None or endpoint.socket_path:
+            return None
+        if self._clients is None or self._clients[0] != pending_at:
+            self._clients = (pending_at, max(count_connections(pid, endpoint.port) - 1, 0))
+        return self._clients[1]

@@ -1,0 +1,115 @@
+"""Takes a Sample on each tick, from every source that the target has."""
+
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from spilltop.probes.background import Background
+from spilltop.probes.gpu import GpuProbe
+from spilltop.probes.readings.gpu import GpuSurvey
+from spilltop.probes.readings.sample import Sample, Server
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.readings.system import Host
+from spilltop.probes.server import ServerProbe
+from spilltop.probes.system.host import HostProbe, pressure_status
+from spilltop.probes.system.neighbours import NeighbourSurvey
+from spilltop.probes.target import Target
+
+SCAN_PERIOD_S = 1.0
+FIRST_READINGS_S = 0.25  # worth waiting for, so that the first Frame is not an empty one
+
+
+class Sampler:
+    def __init__(
+        self, target: Target, interval_s: float, key: str | None, log_path: Path | None
+    ) -> None:
+        self._target, self._interval_s, self._key, self._log_path = (
+            target,
+            interval_s,
+            key,
+            log_path,
+        )
+        self._scans = Background("discovery", target.scan, SCAN_PERIOD_S)
+        self._machine = None if target.remote else _Machine(interval_s)
+        self._probes: dict[tuple[int | None, float], ServerProbe] = {}
+        self._closed = threading.Event()
+
+    def samples(self) -> Iterator[Sample]:
+        """On a steady beat. After a delay it goes on from now, and does not catch up."""
+        self._scans.wait(FIRST_READINGS_S)
+        if self._machine:
+            self._machine.gpus.wait(FIRST_READINGS_S)
+        due_at = time.monotonic()
+        while not self._closed.wait(max(due_at - time.monotonic(), 0)):
+            yield self._sample()
+            due_at = max(due_at + self._interval_s, time.monotonic() + self._interval_s / 2)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._scans.close()
+        for source in (*self._probes.values(), self._machine):
+            if source:
+                source.close()
+
+    def _sample(self) -> Sample:
+        self._follow_discovery()
+        survey = self._machine.gpus.read() if self._machine else GpuSurvey()
+        taken_at, wall_time = time.monotonic(), time.time()
+        servers: list[Server] = []
+        statuses: list[SourceStatus] = []
+        for probe in self._probes.values():
+            if reading := probe.read(survey):
+                servers.append(reading[0])
+                statuses += reading[1]
+        host = None
+        if self._machine:
+            host = self._machine.read(list(self._probes.values()))
+            statuses[:0] = (
+                self._scan_status(),
+                pressure_status(host),
+                *self._machine.gpus.statuses(),
+            )
+        return Sample(taken_at, wall_time, host, survey, tuple(servers), tuple(statuses))
+
+    def _follow_discovery(self) -> None:
+        wanted = {(f.launch.pid, f.launch.started_at): f for f in self._scans.newest or ()}
+        for key, probe in list(self._probes.items()):
+            if key not in wanted or wanted[key].launch != probe.found.launch:
+                threading.Thread(target=self._probes.pop(key).close, daemon=True).start()
+        for key in wanted.keys() - self._probes.keys():
+            found, target = wanted[key], self._target
+            api_key = self._key if target.may_have_key(found) else None
+            # One file cannot be the log of several servers.
+            log_path = self._log_path if len(wanted) == 1 else None
+            self._probes[key] = ServerProbe(found, api_key, target.remote, log_path)
+        self._probes = {key: self._probes[key] for key in wanted}
+
+    def _scan_status(self) -> SourceStatus:
+        if self._scans.error:
+            return SourceStatus("processes", "failed", self._scans.error)
+        if self._scans.stale:
+            return SourceStatus("processes", "stale", "a process does not let itself be read")
+        if self._scans.newest is None:
+            return SourceStatus("processes", "waiting", "looking for servers")
+        return SourceStatus("processes", "ok", "scanned for servers once a second")
+
+
+class _Machine:
+    def __init__(self, interval_s: float) -> None:
+        self.gpus = GpuProbe(interval_s)
+        self._host = HostProbe()
+        self._survey = NeighbourSurvey()
+        self._neighbours = Background("neighbours", self._survey.read, SCAN_PERIOD_S)
+
+    def read(self, servers: list[ServerProbe]) -> Host:
+        pids = [pid for server in servers if (pid := server.found.launch.pid)]
+        self.gpus.follow(pids, any(server.working for server in servers))
+        self._survey.wanted = any(server.starved for server in servers)
+        return replace(self._host.read(), neighbours=self._neighbours.fresh)
+
+    def close(self) -> None:
+        self.gpus.close()
+        self._neighbours.close()

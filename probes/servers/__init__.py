@@ -1,0 +1,15 @@
+"""Every kind of server, in the order tried. A new one takes a file and a line."""
+
+from importlib import import_module
+
+from spilltop.probes.servers.base import ServerKind
+
+_MODULES = (
+    "llama_swap",
+    "llama_cpp",
+)
+
+KINDS: tuple[ServerKind, ...] = tuple(import_module(f"{__name__}.{m}").KIND for m in _MODULES)
+
+ANY_PROCESS = ServerKind("process", recognises=lambda candidate: True, flags=lambda candidate: {})
+"""What a process given by --pid is, when it is none of the above."""

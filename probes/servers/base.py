@@ -1,0 +1,81 @@
+"""The one interface behind which each kind of server sits."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta
+
+from spilltop.probes.http import Http
+from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
+from spilltop.probes.readings.model import Model
+from spilltop.probes.readings.sample import Kind, Launch
+from spilltop.probes.readings.source import SourceStatus
+
+Count = Annotated[int, Meta(ge=-1, lt=1 << 53)]
+"""For the shapes of JSON answers: anything else is no count, and is refused."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A process that may be a server."""
+
+    pid: int
+    argv: Sequence[str]
+    environment: Mapping[str, str] | None = field(repr=False)
+    """None for another user's process."""
+
+    @property
+    def program(self) -> str:
+        return self.argv[0].rpartition("/")[2]
+
+
+class Work(NamedTuple):
+    slots: tuple[Slot, ...] | None = None
+    totals: Totals | None = None
+
+    @property
+    def in_progress(self) -> bool:
+        running = self.totals is not None and bool(self.totals.running)
+        return running or any(slot.busy for slot in self.slots or ())
+
+
+class Conversation:
+    """What is asked of one server. Its methods may block, and raise Unavailable."""
+
+    pollable = False
+    idle_check_s: float | None = None
+    """How often `describe` may be asked of an idle server. None if that would fill its log."""
+
+    def __init__(self, http: Http, launch: Launch) -> None:
+        self.http = http
+        self.launch = launch
+
+    def describe(self) -> tuple[ApiState, Props]:
+        """Must not wake the server, nor keep it awake."""
+        raise NotImplementedError
+
+    def poll(self) -> Work | None:
+        """Asked only while the server works. None when it turns out to offer nothing."""
+        return None
+
+    def model(self) -> Model | None:
+        """The header as the server tells it, for when the file cannot be read."""
+        return None
+
+    def statuses(self) -> tuple[SourceStatus, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class ServerKind:
+    name: Kind
+    recognises: Callable[[Candidate], bool]
+    flags: Callable[[Candidate], dict[str, str]]
+    """Under llama-server's long names. Only settings: never a key or a prompt."""
+    converse: Callable[[Http, Launch], Conversation] | None = None
+    answers: Callable[[Http], bool] | None = None
+    """Whether a server known only by its URL is of this kind."""
+    default_ports: tuple[int, ...] = ()
+    is_manager: Callable[[Candidate], bool] = lambda candidate: False
+    """Whether the process only starts others. It is then shown while it has none, and not asked."""

@@ -1,0 +1,203 @@
+"""llama.cpp's server: old builds and new, routers, forks and renamed copies."""
+
+from msgspec import Struct
+
+from spilltop.probes.endpoint import find_listener
+from spilltop.probes.http import Http
+from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
+from spilltop.probes.readings.sample import Launch
+from spilltop.probes.readings.source import SourceState, SourceStatus
+from spilltop.probes.servers.base import Candidate, Conversation, Count, ServerKind, Work
+from spilltop.probes.servers.exposition import read_metrics, whole
+from spilltop.probes.servers.llama_flags import parse_flags
+from spilltop.probes.system.image import read_image
+
+DEFAULT_PORTS = (8080, 9931)
+LONGEST_BATCH_S = 1800.0  # older builds answer between batches, however long one takes
+SLEEP_CHECK_S = 1.0
+
+_REFUSED = (401, 403)
+_NOT_OFFERED = (404, 501)
+_MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo")
+_COUNTERS = {
+    "prefilled_tokens": "llamacpp:prompt_tokens_total",
+    "prefill_s": "llamacpp:prompt_seconds_total",
+    "decoded_tokens": "llamacpp:tokens_predicted_total",
+    "decode_s": "llamacpp:tokens_predicted_seconds_total",
+    "steps": "llamacpp:n_decode_total",
+    "running": "llamacpp:requests_processing",
+    "waiting": "llamacpp:requests_deferred",
+}
+
+
+class _Generation(Struct):
+    n_ctx: Count | None = None
+
+
+class _Props(Struct):
+    default_generation_settings: _Generation | None = None
+    role: str | None = None
+    build_info: str | None = None
+    model_alias: str | None = None
+    model_path: str | None = None
+    total_slots: Count | None = None
+    is_sleeping: bool | None = None
+    endpoint_slots: bool | None = None
+    endpoint_metrics: bool | None = None
+
+
+class _NextToken(Struct):
+    n_decoded: Count | None = None
+    has_next_token: bool | None = None
+
+
+class _Slot(Struct):
+    id: Count
+    is_processing: bool | None = None
+    state: Count | None = None
+    """What forks of older builds have in place of `is_processing`."""
+    id_task: Count | None = None
+    next_token: list[_NextToken] | _NextToken | None = None
+    n_prompt_tokens_processed: Count | None = None
+    n_prompt_tokens_cache: Count | None = None
+    n_prompt_tokens: Count | None = None
+    n_ctx: Count | None = None
+    speculative: bool = False
+
+
+class LlamaConversation(Conversation):
+    def __init__(self, http: Http, launch: Launch) -> None:
+        super().__init__(http, launch)
+        self.pollable = True
+        self._slots = self._metrics = True
+        self._locked = False
+
+    def describe(self) -> tuple[ApiState, Props]:
+        reply = self.http.get("/props")
+        self._locked = reply.status in _REFUSED
+        if self._locked:
+            return "loading" if self.http.get("/health").status == 503 else "locked", Props()
+        if reply.status == 503:
+            return "loading", Props()
+        props = reply.json(_Props)
+        if props.role == "router":  # its /slots would load a model
+            return "empty", Props(version=props.build_info)
+        self._slots &= props.endpoint_slots is not False
+        self._metrics &= props.endpoint_metrics is not False
+        self.pollable = self._slots or self._metrics
+        # Builds that can sleep do not log /props.
+        may_sleep = "--sleep-idle-seconds" in self.launch.flags or self.launch.pid is None
+        self.idle_check_s = SLEEP_CHECK_S if may_sleep and props.is_sleeping is not None else None
+        return "sleeping" if props.is_sleeping else "ready", Props(
+            version=props.build_info,
+            model_name=props.model_alias or props.model_path,
+            model_path=props.model_path,
+            slots=props.total_slots,
+            slot_context_tokens=(props.default_generation_settings or _Generation()).n_ctx,
+        )
+
+    def poll(self) -> Work | None:
+        slots = self._read_slots() if self._slots else None
+        # On a build that answers between batches, each call can wait for a whole one. So the
+        # totals, which step only when a prefill or a request ends, are not asked for in a prefill.
+        in_prefill = any(
+            slot.busy and not (slot.decoded_tokens and slot.has_next_token) for slot in slots or ()
+        )
+        totals = self._read_totals() if self._metrics and not in_prefill else None
+        self.pollable = self._slots or self._metrics
+        return Work(slots, totals) if self.pollable else None
+
+    def statuses(self) -> tuple[SourceStatus, ...]:
+        def status(name: str, state: SourceState, detail: str, remedy: str = "") -> SourceStatus:
+            return SourceStatus(name, state, detail, remedy, self.launch.pid)
+
+        if self._locked:
+            cause = "refuses the key" if self.http.has_key else "wants a key"
+            detail = f"the server {cause}, so the phase comes from outside signals"
+            named = f" --pid {self.launch.pid}" if self.launch.pid else ""
+            return (status("/slots", "denied", detail, f"LLAMA_API_KEY=... spilltop{named}"),)
+        return (
+            status("/slots", "ok", "asked only while the server works")
+            if self._slots
+            else status("/slots", "missing", "no exact phase", "start llama-server with --slots"),
+            status("/metrics", "ok", "asked only while the server works")
+            if self._metrics
+            else status(
+                "/metrics", "missing", "no live queue", "start llama-server with --metrics"
+            ),
+        )
+
+    def _read_slots(self) -> tuple[Slot, ...] | None:
+        reply = self.http.get("/slots", LONGEST_BATCH_S)
+        self._slots = reply.status not in _NOT_OFFERED
+        return tuple(map(_slot, reply.json(list[_Slot]))) if self._slots else None
+
+    def _read_totals(self) -> Totals | None:
+        reply = self.http.get("/metrics", LONGEST_BATCH_S)
+        self._metrics = reply.status not in _NOT_OFFERED
+        found = read_metrics(reply.body, *_COUNTERS.values())
+        if not found:
+            return None
+        value = {name: found.get(metric) for name, metric in _COUNTERS.items()}
+        return Totals(
+            prefilled_tokens=value["prefilled_tokens"],
+            prefill_s=value["prefill_s"],
+            decoded_tokens=value["decoded_tokens"],
+            decode_s=value["decode_s"],
+            steps=value["steps"],
+            running=whole(value["running"]),
+            waiting=whole(value["waiting"]),
+        )
+
+
+def _slot(slot: _Slot) -> Slot:
+    tokens = slot.next_token if isinstance(slot.next_token, list) else [slot.next_token]
+    token = (tokens and tokens[0]) or _NextToken()
+    return Slot(
+        id=slot.id,
+        busy=bool(slot.state if slot.is_processing is None else slot.is_processing),
+        task=slot.id_task,
+        decoded_tokens=token.n_decoded,
+        has_next_token=token.has_next_token,
+        prefilled_tokens=slot.n_prompt_tokens_processed,
+        cached_tokens=slot.n_prompt_tokens_cache,
+        context_used_tokens=slot.n_prompt_tokens,
+        context_tokens=slot.n_ctx,
+        speculative=slot.speculative,
+    )
+
+
+def _recognises(candidate: Candidate) -> bool:
+    program, arguments = candidate.program, candidate.argv[1:]
+    if program == "llama-server" or (program == "llama" and arguments[:1] == ["serve"]):
+        return not {"-h", "--help", "--version", "--list-devices"} & set(arguments)
+    if program.startswith("python") or not (
+        any(flag in arguments for flag in _MODEL_FLAGS)
+        or any(name.startswith("LLAMA_ARG_") for name in candidate.environment or ())
+    ):
+        return False
+    # A fork or a renamed copy. Unlike a wrapper or llama-cli, it has both a model and a socket.
+    flags = _flags(candidate)
+    if image := read_image(candidate.pid):
+        has_model = bool(image.ranges) or any("llama" in name for name in image.libraries)
+    else:
+        has_model = flags.get("--model", "").endswith(".gguf") or "--hf-repo" in flags
+        has_model &= arguments[0].startswith("-")
+    return has_model and (
+        flags.get("--host", "").endswith(".sock")
+        or find_listener(Launch("llama.cpp", candidate.pid, flags=flags), DEFAULT_PORTS) is not None
+    )
+
+
+def _flags(candidate: Candidate) -> dict[str, str]:
+    return parse_flags(candidate.argv[1:], candidate.environment)
+
+
+def _answers(http: Http) -> bool:
+    """Every build has /props. While it loads, or wants a key, it says so in words of its own."""
+    body = http.get("/props").body
+    marks = (b'"default_generation_settings"', b'"router"', b"Loading model", b"Invalid API Key")
+    return any(mark in body for mark in marks)
+
+
+KIND = ServerKind("llama.cpp", _recognises, _flags, LlamaConversation, _answers, DEFAULT_PORTS)

@@ -1,0 +1,85 @@
+"""The machine's memory, CPU time, pressure and paging."""
+
+import os
+import re
+
+import psutil
+
+from spilltop.probes.files import read_counters, read_text, to_int
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.readings.system import Host, Paging, Processor
+from spilltop.probes.system.pressure import read_pressure
+from spilltop.probes.system.units import PAGE_BYTES, TICKS_PER_S, pages_in_bytes
+
+_VECTOR_FEATURE = re.compile(r"avx|amx_|asimd|sve|fma$|f16c$|i8mm$")
+_REFAULTS = ("workingset_refault_file", "workingset_refault")
+
+
+class HostProbe:
+    def __init__(self, root: str = "") -> None:
+        self._proc = f"{root}/proc"
+        self._processor = _read_processor(self._proc)
+
+    def read(self) -> Host:
+        memory = read_counters(
+            f"{self._proc}/meminfo", "MemTotal", "MemAvailable", "SwapTotal", "SwapFree"
+        )
+        if not memory:
+            return self._read_without_proc()
+        return Host(
+            processor=self._processor,
+            ram_total_bytes=memory.get("MemTotal"),
+            ram_available_bytes=memory.get("MemAvailable"),
+            swap_used_bytes=memory["SwapTotal"] - memory["SwapFree"]
+            if memory.keys() >= {"SwapTotal", "SwapFree"}
+            else None,
+            cpu_busy_s=self._read_cpu_busy_s(),
+            pressure=read_pressure(lambda resource: f"{self._proc}/pressure/{resource}"),
+            paging=self._read_paging(),
+        )
+
+    def _read_cpu_busy_s(self) -> float | None:
+        ticks = [to_int(word) for word in read_text(f"{self._proc}/stat")[:256].split()[1:8]]
+        if len(ticks) < 7 or None in ticks:
+            return None
+        user, nice, system, _idle, _iowait, irq, softirq = (tick or 0 for tick in ticks)
+        return (user + nice + system + irq + softirq) / TICKS_PER_S
+
+    def _read_paging(self) -> Paging:
+        names = ("pswpin", "pswpout", "zswpin", "zswpout", "oom_kill", *_REFAULTS)
+        counters = read_counters(f"{self._proc}/vmstat", *names)
+
+        def swapped(way: str) -> int | None:  # zswap's hits never reach the swap device
+            pages = counters.get(f"pswp{way}")
+            return None if pages is None else (pages + counters.get(f"zswp{way}", 0)) * PAGE_BYTES
+
+        refaulted = pages_in_bytes(counters, *_REFAULTS)
+        return Paging(swapped("in"), swapped("out"), refaulted, counters.get("oom_kill"))
+
+    def _read_without_proc(self) -> Host:
+        memory, times = psutil.virtual_memory(), psutil.cpu_times()
+        return Host(
+            processor=self._processor,
+            ram_total_bytes=memory.total,
+            ram_available_bytes=memory.available,
+            cpu_busy_s=times.user + times.system,
+        )
+
+
+def pressure_status(host: Host) -> SourceStatus:
+    if host.pressure:
+        return SourceStatus("pressure", "ok", "/proc/pressure")
+    detail = "this kernel has no PSI; thrashing is judged by faults and swap alone"
+    return SourceStatus("pressure", "missing", detail, "boot Linux 4.20 or newer with psi=1")
+
+
+def _read_processor(proc: str) -> Processor:
+    first_cpu = read_text(f"{proc}/cpuinfo").partition("\n\n")[0]
+    rows = (line.partition(":") for line in first_cpu.splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in rows}
+    features = (facts.get("flags") or facts.get("Features", "")).split()
+    return Processor(
+        name=facts.get("model name", os.uname().machine),
+        logical_cpus=os.cpu_count() or 1,
+        features=tuple(filter(_VECTOR_FEATURE.match, features)),
+    )

@@ -1,0 +1,20 @@
+"""The live screen, or `watch` where there is no terminal."""
+
+import argparse
+
+from spilltop import lines, observe, screen
+from spilltop.probes.recording import RewindBuffer
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    observe.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    with observe.observe(args) as observer:
+        if screen.has_terminal():
+            rewind = RewindBuffer()
+            screen.show(observer.frames(rewind.add), rewind=rewind)
+        else:
+            lines.print_frames(observer.frames(), as_json=False)
+    return 0

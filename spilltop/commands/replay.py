@@ -1,0 +1,77 @@
+"""Plays a recording or an `nvidia-smi dmon` log through the same diagnosis as a live run."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from spilltop import lines, markdown, observe, screen, summary
+from spilltop.diagnosis.engine import Diagnosis
+from spilltop.diagnosis.frame import Frame
+from spilltop.errors import UsageError
+from spilltop.probes.dmon import DmonError, read_dmon
+from spilltop.probes.readings.sample import Sample
+from spilltop.probes.recording import RecordingError, is_recording, read_recording
+
+LONGEST_PAUSE_S = 2.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a recording or a dmon log")
+    add_options(parser)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="one Frame a line, without waiting")
+    form.add_argument("--markdown", action="store_true", help="print a report for a bug tracker")
+    parser.add_argument(
+        "--speed",
+        type=_speed,
+        default=1.0,
+        metavar="TIMES",
+        help="of the screen's playback (default: 1)",
+    )
+    observe.add_ignore(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    return play(args.file, f"replay of {args.file.name}", args)
+
+
+def play(path: Path, banner: str, args: argparse.Namespace) -> int:
+    frames = Diagnosis(args.ignore).frames(_samples(path))
+    first = next(frames, None)  # a file that cannot be read is refused before the screen opens
+    if first is None:
+        raise UsageError(f"{path} holds no samples")
+    frames = chain([first], frames)
+    if args.markdown:
+        print(markdown.report(summary.sum_up(frames) or first).rstrip())
+    elif args.json or not screen.has_terminal():
+        lines.print_frames(frames, as_json=args.json)
+    else:
+        screen.show(_paced(frames, args.speed), banner)
+    return 0
+
+
+def _samples(path: Path) -> Iterator[Sample]:
+    try:
+        yield from read_recording(path) if is_recording(path) else read_dmon(path)
+    except (RecordingError, DmonError) as error:
+        raise UsageError(str(error)) from None
+
+
+def _paced(frames: Iterator[Frame], speed: float) -> Iterator[Frame]:
+    elapsed_s = 0.0
+    for frame in frames:
+        time.sleep(min(max(frame.elapsed_s - elapsed_s, 0), LONGEST_PAUSE_S) / speed)
+        elapsed_s = frame.elapsed_s
+        yield frame
+
+
+def _speed(text: str) -> float:
+    try:
+        return observe.seconds(0.1, 1000)(text)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0.1 to 1000") from None

@@ -1,0 +1,146 @@
+"""What every observing command shares: its options, and the way from probes to Frames."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from spilltop.diagnosis.departures import OOM_KILLED
+from spilltop.diagnosis.engine import Diagnosis
+from spilltop.diagnosis.frame import Frame
+from spilltop.diagnosis.rules import RULES
+from spilltop.errors import UsageError
+from spilltop.probes import target
+from spilltop.probes.endpoint import Endpoint, parse_url
+from spilltop.probes.readings.sample import Sample
+from spilltop.probes.recording import Recorder, RecordingError
+from spilltop.probes.sampler import Sampler
+
+FINDING_IDS = sorted([OOM_KILLED, *(rule.id for rule in RULES)])
+SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 60
+
+
+class Observer:
+    def __init__(self, sampler: Sampler, ignored: list[str], recorder: Recorder | None) -> None:
+        self._sampler, self._ignored, self._recorder = sampler, ignored, recorder
+
+    def frames(self, on_sample: Callable[[Sample], None] | None = None) -> Iterator[Frame]:
+        """One for each tick, without end."""
+        diagnosis = Diagnosis(self._ignored)
+        for sample in self._sampler.samples():
+            if self._recorder:
+                sample = replace(sample, sources=(*sample.sources, self._recorder.status()))
+                self._recorder.write(sample)
+            if on_sample:
+                on_sample(sample)
+            yield diagnosis.update(sample)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--pid", type=_pid, help="the server, or the parent of several")
+    which.add_argument(
+        "--url", type=_url, help="the server's address; a remote one shows HTTP only"
+    )
+    parser.add_argument(
+        "--interval",
+        type=seconds(SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S),
+        default=1.0,
+        metavar="SECONDS",
+        help="between samples (default: 1)",
+    )
+    parser.add_argument(
+        "--api-key", metavar="KEY", help="the server's key (default: $LLAMA_API_KEY)"
+    )
+    parser.add_argument("--log", type=Path, metavar="FILE", help="the server's log, if not found")
+    parser.add_argument(
+        "--record", type=Path, metavar="FILE", help="write a recording to a new file"
+    )
+    add_ignore(parser)
+
+
+def add_ignore(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ignore",
+        type=_finding_ids,
+        action="extend",
+        default=[],
+        metavar="ID",
+        help="mute a finding; may be repeated",
+    )
+
+
+@contextmanager
+def observe(args: argparse.Namespace) -> Iterator[Observer]:
+    key = _key(args.api_key)
+    if args.log:
+        _check_readable(args.log)
+    with ExitStack() as cleanup:
+        try:
+            chosen = _target(args.pid, args.url, key)
+            recorder = (
+                cleanup.enter_context(closing(Recorder(args.record))) if args.record else None
+            )
+        except (target.TargetError, RecordingError) as error:
+            raise UsageError(str(error)) from None
+        sampler = cleanup.enter_context(closing(Sampler(chosen, args.interval, key, args.log)))
+        yield Observer(sampler, args.ignore, recorder)
+
+
+def seconds(least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            raise argparse.ArgumentTypeError(f"'{text}' is not {least:g} to {most:g} seconds")
+        return value
+
+    return parse
+
+
+def _target(pid: int | None, url: Endpoint | None, key: str | None) -> target.Target:
+    if pid:
+        return target.by_pid(pid)
+    return target.by_url(url, key) if url else target.Target()
+
+
+def _key(given: str | None) -> str | None:
+    # The server reads the same variable, where it may hold several keys.
+    key = (given or os.environ.get("LLAMA_API_KEY", "").partition(",")[0]).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UsageError("the API key holds characters that HTTP cannot carry")
+    return key or None
+
+
+def _check_readable(path: Path) -> None:
+    if not path.is_file():
+        raise UsageError(f"--log: {path} {'is not a file' if path.exists() else 'does not exist'}")
+    if not os.access(path, os.R_OK):
+        raise UsageError(f"--log: {path} may not be read")
+
+
+def _pid(text: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 10 and int(text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a process id")
+    return int(text)
+
+
+def _url(text: str) -> Endpoint:
+    try:
+        return parse_url(text)
+    except ValueError as error:  # the text is not repeated: it may hold a password
+        raise argparse.ArgumentTypeError(f"not a server's URL: {error}") from None
+
+
+def _finding_ids(text: str) -> list[str]:
+    ids = text.split(",")
+    for unknown in set(ids).difference(FINDING_IDS):
+        choices = ", ".join(FINDING_IDS)
+        raise argparse.ArgumentTypeError(f"'{unknown}' is not a finding; choose from {choices}")
+    return ids

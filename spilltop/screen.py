@@ -1,0 +1,46 @@
+"""Wires the screen to the files that its keys save."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from spilltop.diagnosis.frame import Frame
+from spilltop.probes.recording import RecordingError, RewindBuffer
+
+
+def has_terminal() -> bool:
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
+
+
+def show(frames: Iterator[Frame], banner: str = "", rewind: RewindBuffer | None = None) -> None:
+    from spilltop.tui import app  # headless commands never import Textual
+
+    app.show(
+        frames,
+        banner=banner,
+        save_recording=partial(_save, ".jsonl.gz", rewind.save) if rewind else None,
+        save_report=lambda frame: _save(".md", partial(_write_report, frame)),
+    )
+
+
+def _write_report(frame: Frame, path: Path) -> None:
+    from spilltop.markdown import report
+
+    with path.open("x", encoding="utf-8") as file:
+        file.write(report(frame))
+
+
+def _save(suffix: str, write: Callable[[Path], None]) -> str:
+    stem = time.strftime("spilltop-%Y%m%d-%H%M%S")
+    paths = (Path(f"{stem}{f'-{n}' if n > 1 else ''}{suffix}") for n in count(1))
+    path = next(path for path in paths if not path.exists())
+    try:
+        write(path)
+    except RecordingError as error:
+        return str(error)
+    except OSError as error:
+        return f"cannot write {path}: {error.strerror}"
+    return f"saved {path}"

@@ -1,0 +1,90 @@
+"""Sums up many Frames in one, and puts that into words."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from spilltop import lines
+from spilltop.diagnosis.findings import ranked
+from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, ServerFrame, Verdict
+from spilltop.diagnosis.text import plain, size, speed
+
+
+def sum_up(frames: Iterable[Frame]) -> Frame | None:
+    """The last Frame, with every finding raised on the way, each at its gravest."""
+    findings: dict[tuple[str, int | None], Finding] = {}
+    verdicts: dict[str | None, Verdict] = {}
+    last = last_with_server = None
+    for last in frames:
+        last_with_server = last if last.servers else last_with_server
+        for finding in last.findings:
+            known = findings.setdefault((finding.id, finding.pid), finding)
+            if SEVERITY_RANK[finding.severity] >= SEVERITY_RANK[known.severity]:
+                findings[finding.id, finding.pid] = finding
+                if last.verdict.finding_id == finding.id:
+                    verdicts[finding.id] = last.verdict
+    last = last_with_server or last
+    if last is None:
+        return None
+    ordered = ranked(list(findings.values()))
+    verdict = next((verdicts[f.id] for f in ordered if f.id in verdicts), last.verdict)
+    return replace(last, findings=ordered, verdict=verdict)
+
+
+def has_warning(frame: Frame) -> bool:
+    return any(finding.severity != "info" for finding in frame.findings)
+
+
+def in_words(frame: Frame) -> str:
+    return "\n".join(map(plain, _lines(frame)))
+
+
+def _lines(frame: Frame) -> Iterator[str]:
+    yield f"{frame.verdict.label}: {frame.verdict.title}"
+    if frame.verdict.finding_id is None:
+        yield from (f"  - {line}" for line in frame.verdict.evidence)
+    if frame.verdict.fix:
+        yield f"  fix: {frame.verdict.fix}"
+    yield ""
+    for server in frame.servers:
+        yield from _server_lines(server)
+    for gpu in frame.gpus:
+        facts = (f"GPU {gpu.index}: {gpu.name}", gpu.link, "simulated" if gpu.simulated else None)
+        yield ", ".join(str(fact) for fact in facts if fact)
+    for finding in frame.findings:
+        yield ""
+        yield from lines.describe(finding)
+    by_reason: dict[str, list[str]] = {}
+    for rule, reason in frame.verdict.unchecked.items():
+        by_reason.setdefault(reason, []).append(rule)
+    wanting = [source for source in frame.sources if source.state not in ("ok", "waiting")]
+    if by_reason or wanting:
+        yield from ("", "not checked:")
+        yield from (f"  {', '.join(rules)}: {reason}" for reason, rules in by_reason.items())
+        for source in wanting:
+            yield f"  {source.name}: {source.detail}" + (
+                f" ({source.remedy})" if source.remedy else ""
+            )
+
+
+def _server_lines(server: ServerFrame) -> Iterator[str]:
+    facts = (
+        server.program,
+        server.pid and f"pid {server.pid}",
+        server.address,
+        " ".join(filter(None, (server.model, server.quant))),
+        server.context_tokens and f"context {server.context_tokens}",
+    )
+    yield ", ".join(str(fact) for fact in facts if fact)
+    yield f"  phase: {server.phase}{' (inferred)' if server.phase_inferred else ''}"
+    if speeds := server.recent_tokens_per_s:
+        yield "  speed: " + ", ".join(f"{phase} {speed(v)} tok/s" for phase, v in speeds.items())
+    if (placement := server.placement) and placement.gpu_layers is not None:
+        on_cpu = placement.cpu_weight_bytes
+        yield (
+            f"  placement: {placement.gpu_layers} of {placement.total_layers} layers on the GPU"
+            + (f", {size(on_cpu)} of weights on the CPU" if on_cpu else "")
+            + f" ({'estimated ' if placement.estimate else ''}from the {placement.source})"
+        )
+    for phase, profile in server.profiles.items():
+        yield f"  hotspots in {phase.replace('unknown', 'all work')}: {profile.summary}"
