@@ -16,7 +16,8 @@ def rerun_as_root() -> str:
     command = [str(script)] if script.is_file() else [sys.executable, "-m", "spilltop"]
     if site.USER_SITE and Path(__file__).is_relative_to(site.USER_SITE):  # pip install --user
         command = ["env", f"PYTHONUSERBASE={site.getuserbase()}", *command]
-    return shlex.join(["sudo", *command, *_without_secrets(sys.argv[1:])])
+    line = shlex.join(["sudo", *command, *_without_secrets(sys.argv[1:])])
+    return os.fsencode(line).decode(errors="replace")
 
 
 def is_root() -> bool:

@@ -1,5 +1,7 @@
 """Every layer is on the GPU, yet the CPU computes: the back end silently lacks a kernel."""
 
+import re
+
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.frame import PhaseProfile
 from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
@@ -29,6 +31,10 @@ COMMON_CACHE_TYPES = ("f16", "q8_0", "q4_0")
 """Every back end's attention has these, when K and V match. Largest first."""
 
 _CONVERSIONS = ("quantize_row", "_to_")
+_HELPER_PLACEMENT = re.compile(
+    r"--no-mmproj-offload|-ngld|-devd|--(n-)?gpu-layers-draft"
+    r"|--device-draft|--spec-draft-(ngl|device)"
+)
 
 
 def judge(case: Case) -> Answer:
@@ -58,8 +64,10 @@ def _wholly_on_gpus(case: Case) -> bool:
 
 
 def _helper_is_on_cpu(flags: dict[str, str]) -> bool:
-    on_cpu = (("--n-gpu-layers-draft", "0"), ("--device-draft", "none"))
-    return "--no-mmproj-offload" in flags or any(setting in flags.items() for setting in on_cpu)
+    return any(
+        value in ("", "0", "none") and _HELPER_PLACEMENT.fullmatch(name)
+        for name, value in flags.items()
+    )
 
 
 def _computing_share(profile: PhaseProfile) -> float:
@@ -111,15 +119,13 @@ def _firing(case: Case, profile: PhaseProfile, window: Window, when: str) -> Fir
 def _attention_fixes(case: Case) -> tuple[Fix, ...]:
     settings = case.footprint.settings
     newer = Fix("use a newer build, whose GPU back end may have the kernel")
-    if (
-        settings.cache_type_k != settings.cache_type_v
-        or settings.cache_type_k not in COMMON_CACHE_TYPES
-    ):
+    keys, values = settings.cache_type_k, settings.cache_type_v
+    if keys != values or keys not in COMMON_CACHE_TYPES:
         return (_matching_types(case), newer)
     if not settings.flash_attention:
         return (Fix("takes the GPU's fused attention", {"--flash-attn": "on"}), newer)
     flags: dict[str, str | int] = {"--flash-attn": "off"}
-    if settings.cache_type_v != "f16":  # a quantised V needs flash attention
+    if values != "f16":  # a quantised V needs flash attention
         flags |= {"--cache-type-k": "f16", "--cache-type-v": "f16"}
     return (Fix("avoids the missing kernel, but takes more VRAM", flags), newer)
 

@@ -9,6 +9,7 @@ from spilltop.probes.readings.log import Buffer, BufferKind, Load, LoggedDevice,
 
 MOST_ENTRIES = 256
 """Of buffers, and of devices. Sixteen GPUs need about sixty."""
+LARGEST_BUFFER_BYTES = 1 << 50
 
 _MIB = 1 << 20
 _UNITS = {"B": 1, "KiB": 1 << 10, "MiB": _MIB, "MB": _MIB, "GiB": 1 << 30, "TiB": 1 << 40}
@@ -133,10 +134,11 @@ class LoadFacts:
         key = (kind, found["device"], found["logger"])
         size = round(to_float(found["size"]) * _UNITS[found["unit"]])
         if key in self._sizes or len(self._sizes) < MOST_ENTRIES:
-            # Weights and caches come in parts; a compute buffer is logged at every reservation.
+            # Weights and caches come in parts. Compute buffers, and Ollama's totals, are repeated.
             earlier = self._sizes.get(key, 0)
-            in_parts = kind != "compute" and found["logger"] != "msg"
-            self._sizes[key] = min(earlier + size if in_parts else max(earlier, size), 1 << 60)
+            repeated = kind == "compute" or found["logger"] == "msg"
+            size = max(earlier, size) if repeated else earlier + size
+            self._sizes[key] = min(size, LARGEST_BUFFER_BYTES)
 
     def _device(self, found: re.Match[str]) -> None:
         name, total = found["device"], found.groupdict().get("total")
@@ -151,7 +153,7 @@ class LoadFacts:
 
     def _system_info(self, message: str) -> None:
         """`CUDA : ARCHS = 860 | CPU : AVX2 = 1 | ...`; the oldest builds name no back ends."""
-        _, *sections = re.split(r"(\w+) : ", message)
+        _, *sections = re.split(r"\b(\w+) : ", message)
         by_backend = dict(zip(sections[::2], sections[1::2], strict=True)) or {"CPU": message}
         features = re.findall(r"\b([A-Z]\w{1,30}) = 1\b", by_backend.get("CPU", ""))
         self._build(features, by_backend.get("CUDA", "").partition("ARCHS = ")[2])

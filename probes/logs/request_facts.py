@@ -90,9 +90,9 @@ class RequestFacts:
 
 
 def _at_position(request: LoggedRequest, position: int) -> LoggedRequest:
-    cached = position if request.cached_tokens is None else request.cached_tokens
     if request.prefill_s is not None:  # the timed lines have taken over
         return request
+    cached = position if request.cached_tokens is None else request.cached_tokens
     return replace(
         request,
         cached_tokens=cached,

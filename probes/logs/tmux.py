@@ -17,6 +17,7 @@ HISTORY_LINES = 20_000
 
 _OVERLAP_LINES = 20
 _DRAWING_S = 0.05
+_PANE_STATE = "#{alternate_on} #{pane_height} #{cursor_y}"
 
 
 def find_pane(terminal: Path, settings: Iterable[str | None]) -> tuple[str, str] | None:
@@ -67,9 +68,11 @@ class PaneFeed:
             lines = self._capture(HISTORY_LINES)
         if not lines:
             return ""
-        text = "\n".join(lines[self._count_seen(lines) :])
-        if self._count_seen(lines) is None:  # no more than the server has written is its own
-            text = text[self._written - (written_bytes(self._writer) or written) :]
+        seen = self._count_seen(lines)
+        text = "\n".join(lines[seen:])
+        if seen is None:  # no more than the server has written can be its own
+            unread = (written_bytes(self._writer) or written) - self._written
+            text = text[-unread:]
         self._written = written
         self._last_lines = [hash(line) for line in lines[-_OVERLAP_LINES:]]
         return text
@@ -84,13 +87,7 @@ class PaneFeed:
 
     def _capture(self, depth: int) -> list[str]:
         """The finished lines, unwrapped. There are none while a full-screen program covers them."""
-        state = [
-            "display-message",
-            "-p",
-            "-t",
-            self._pane,
-            "#{alternate_on} #{pane_height} #{cursor_y}",
-        ]
+        state = ["display-message", "-p", "-t", self._pane, _PANE_STATE]
         capture = ["capture-pane", "-p", "-J", "-S", f"-{depth}", "-t", self._pane]
         output = output_of(["tmux", "-S", self._socket, *state, ";", *capture])
         if not output:

@@ -15,8 +15,8 @@ from spilltop.probes.readings.source import SourceState, SourceStatus
 from spilltop.probes.unavailable import Unavailable
 
 COLLECT_EVERY_S = 0.3
-LINGER_S = 1.0
-"""Collection outlasts the work by this much, for the samples that are still on their way."""
+LINGER_S = 2.5
+"""Collection outlasts the work by this much, so that py-spy's last spell can end."""
 DETACH_AFTER_IDLE_S = 60.0
 FIRST_RETRY_S = 1.0
 LONGEST_RETRY_S = 30.0
@@ -78,9 +78,10 @@ class Profiler:
     def _sample(self, sampler: Sampler) -> None:
         """Returns after long idleness."""
         worked_at = time.monotonic()
+        remedy = rerun_as_root() if sampler.shortfall else ""
         while not self._closed.wait(COLLECT_EVERY_S):
             if hits := sampler.collect():
-                self._report("ok", sampler.shortfall, rerun_as_root() if sampler.shortfall else "")
+                self._report("ok", sampler.shortfall, remedy)
                 self._hits.extend(hits)
                 self._retry_s = FIRST_RETRY_S
             self._counters = sampler.counters

@@ -99,7 +99,13 @@ def test_the_fix_follows_the_attention_settings(flags, advised):
 
 @pytest.mark.parametrize(
     "line",
-    ["-ngl 20 -c 8192", "-ngl 0", f"{WHOLE} --no-kv-offload", f"{WHOLE} --no-mmproj-offload"],
+    [
+        "-ngl 20 -c 8192",
+        "-ngl 0",
+        f"{WHOLE} --no-kv-offload",
+        f"{WHOLE} --no-mmproj-offload",
+        f"{WHOLE} -ngld 0",
+    ],
 )
 def test_work_that_was_placed_on_the_cpu_is_not_a_missing_kernel(line):
     assert played(PERF_TOP, line).finding("op-on-cpu") is None

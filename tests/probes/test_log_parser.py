@@ -236,3 +236,9 @@ def test_a_damaged_log_gives_only_sound_readings(name, damage):
         assert 0 <= (request.prefill_progress or 0) <= 1
         assert math.isfinite(request.prefill_s or 0)
         assert (request.cached_tokens or 0) >= 0
+
+
+def test_a_total_that_ollama_repeats_when_debugging_counts_once():
+    line = 'msg="kv cache" device=CUDA0 size="3.5 GiB"\n'
+    line += 'msg="model weights" device=CPU size="1 GiB"\n'
+    assert mib(parse(line * 2).load, "kv", on_gpu=True) == 3584

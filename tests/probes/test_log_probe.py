@@ -174,8 +174,8 @@ def pane(tmp_path, cleanup):
     script = f"cd {shlex.quote(str(tmp_path))}; cat earlier; {copy} <feed; sleep 60"
     pane = cleanup.enter_context(closing(Pane(tmp_path, ["sh", "-c", script], size=(40, 12))))
     pane.feed = cleanup.enter_context((tmp_path / "feed").open("w", buffering=1))
-    [server] = psutil.Process(pane.pid).children()
-    wait_for(lambda: server.cmdline()[-1] == COPY, "the second run")
+    [server] = wait_for(psutil.Process(pane.pid).children, "the second run")
+    wait_for(lambda: COPY in server.cmdline(), "its program")
     pane.server_pid = server.pid
     return pane
 
