@@ -27,7 +27,7 @@ MIN_NUMBER = 1e-30  # dividing by less could overflow
 MAX_TIME_S = 1e11  # the year 5138; calendars fail some way beyond
 
 _BLOCK_BYTES = 4096  # deflate cannot make more than about 4 MiB of this
-_OPENING_BYTES = 64
+_OPENING_BYTES = 128  # room for the header line, with its keys in any order
 _GZIP_MAGIC = b"\x1f\x8b"
 
 
