@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run check lint test test-quick tools screenshots benchmark fuzz
+
+run: .venv/installed  ## start the monitor; pass options as ARGS="--pid 123"
+	@$(BIN)/spilltop $(ARGS)
+
+check: lint test  ## everything that CI runs
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: .venv/installed-dev tools
+	$(BIN)/pytest $(ARGS)
+
+test-quick: .venv/installed-dev  ## the tests that need no server
+	$(BIN)/pytest --ignore tests/live $(ARGS)
+
+tools:
+	scripts/install-tools.sh
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@

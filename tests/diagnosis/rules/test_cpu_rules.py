@@ -1,0 +1,111 @@
+import pytest
+
+from spilltop.probes.readings.system import Cores, CpuQuota, Neighbour
+from tests.support.scenes import Scene
+
+SMT = Cores(tuple(range(16)), physical=8, performance=8)
+HYBRID = Cores(tuple(range(24)), physical=16, performance=8)
+
+
+def samples(barrier=0, weights=None, gpu_wait=0):
+    counts = {
+        ("gomp_barrier_wait_end", "libgomp.so.1"): barrier,
+        ("cuStreamSynchronize", "libcuda.so.1"): gpu_wait,
+        ("ggml_vec_dot_q4_K_q8_K", "libggml-cpu.so"): weights or 100 - barrier - gpu_wait,
+    }
+    return {place: count for place, count in counts.items() if count}
+
+
+def after(finding_id, scene, **rates):
+    scene.play("decode", **rates)
+    return scene.finding(finding_id)
+
+
+@pytest.mark.parametrize(("waiting", "fires"), [(6, True), (0.5, True), (0.4, False)])
+def test_more_threads_than_cores_needs_waiting_to_prove_it(waiting, fires):
+    finding = after("threads-oversubscribed", Scene(cores=2), threads=8, cpus=2, waiting=waiting)
+    assert (finding and finding.fix_flags) == (("-t", "2", "-tb", "2") if fires else None)
+
+
+@pytest.mark.parametrize("cores", [SMT, HYBRID])
+@pytest.mark.parametrize(("barrier", "fires"), [(51, True), (49, False)])
+def test_on_smt_and_e_cores_the_barriers_are_the_proof(cores, barrier, fires):
+    finding = after(
+        "threads-oversubscribed", Scene(cores=cores), threads=16, symbols=samples(barrier)
+    )
+    assert (finding and finding.fix_flags[:2]) == (("-t", "8") if fires else None)
+
+
+def test_field_case_38_percent_in_barriers_at_the_best_thread_count_is_healthy():
+    scene = Scene(cores=SMT)
+    assert scene.play("decode", threads=8, symbols=samples(38)).findings == ()
+
+
+def test_many_threads_that_sleep_while_the_gpu_works_are_harmless():
+    scene = Scene(cores=2, flags={"--threads": "32"})
+    assert scene.play("decode", threads=1, symbols=samples(gpu_wait=100)).findings == ()
+
+
+def test_field_case_docker_with_4_cpus_on_an_8_cpu_host():
+    scene = Scene(quota=CpuQuota("/sys/fs/cgroup/cpu.max", 4), launch={"supervisor": "container"})
+    finding = after("cpu-quota", scene, threads=8, cpus=4, waiting=4, throttled=3115 / 4567)
+    assert (finding.severity, finding.fix_flags) == ("critical", ("-t", "4", "-tb", "4"))
+    assert "docker update --cpus 8" in finding.fix
+    assert scene.warnings() == {"cpu-quota"}
+
+
+@pytest.mark.parametrize(
+    ("threads", "throttled", "fires"), [(5, 0.25, True), (5, 0.24, False), (4, 0.9, False)]
+)
+def test_a_quota_must_throttle_more_threads_than_it_allows(threads, throttled, fires):
+    scene = Scene(quota=CpuQuota("cpu.max", 4))
+    assert bool(after("cpu-quota", scene, threads=threads, cpus=4, throttled=throttled)) == fires
+
+
+def test_a_quota_under_one_cpu_can_only_be_raised():
+    finding = after("cpu-quota", Scene(quota=CpuQuota("cpu.max", 0.5)), cpus=0.5, throttled=1)
+    assert (finding.fix, finding.fix_flags) == ("raise the quota to 1 (cpu.max)", ())
+
+
+@pytest.mark.parametrize(
+    ("waiting", "rival", "fires"),
+    [
+        (0.3, Neighbour(77, "ffmpeg", 0.4), True),
+        (0.2, Neighbour(77, "ffmpeg", 0.4), False),
+        (1.0, Neighbour(77, "ffmpeg", 0.2), False),
+        (1.0, Neighbour(77, "ffmpeg", 4, affinity=(8, 9, 10, 11)), False),
+    ],
+)
+def test_a_neighbour_on_the_servers_cores_is_named(waiting, rival, fires):
+    finding = after(
+        "cpu-contention", Scene(), threads=8, cpus=7, waiting=waiting, neighbours=[rival]
+    )
+    assert (finding and finding.title.partition(" takes")[0]) == (
+        "ffmpeg (pid 77)" if fires else None
+    )
+
+
+def test_contention_clears_while_idle_once_the_neighbour_has_gone():
+    scene, rivals = Scene(), [Neighbour(77, "make", 3)]
+    scene.play("decode", threads=8, cpus=5, waiting=3, neighbours=rivals)
+    scene.play("idle", 20, neighbours=rivals)
+    assert scene.finding("cpu-contention")
+    assert scene.play("idle", 10).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("cores", "threads", "severity"),
+    [(8, 2, "warning"), (6, 4, "warning"), (5, 4, None), (2, 1, "info"), (32, 16, "info")],
+)
+def test_idle_cores_beside_a_busy_cpu(cores, threads, severity):
+    finding = after("threads-underused", Scene(cores=cores), threads=threads, symbols=samples(10))
+    assert (finding and finding.severity) == severity
+    assert finding is None or finding.fix_flags[:2] == ("-t", str(cores))
+
+
+def test_cores_that_a_quota_or_a_neighbour_takes_are_not_free():
+    assert not after(
+        "threads-underused", Scene(quota=CpuQuota("cpu.max", 2)), threads=2, symbols=samples()
+    )
+    rivals = [Neighbour(77, "make", 6)]
+    assert not after("threads-underused", Scene(), threads=2, symbols=samples(), neighbours=rivals)

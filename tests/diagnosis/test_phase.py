@@ -1,0 +1,197 @@
+"""The phase, from the answers that each generation of llama-server gives."""
+
+import pytest
+
+from spilltop.diagnosis.engine import Diagnosis
+from spilltop.probes.readings.api import Api, Poll, Props, Slot, Totals
+from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess
+from spilltop.probes.readings.log import Log, LoggedRequest
+from spilltop.probes.readings.sample import Launch, Sample, Server
+from spilltop.probes.readings.system import Host, Process
+from tests.support.scenes import PID, Scene
+
+
+class Script:
+    """Feeds one Sample a second, each with the answers given."""
+
+    def __init__(self, kind="llama.cpp", slots=4, pollable=True):
+        self.diagnosis, self.now, self.cpu_s, self.writes = Diagnosis(), 0.0, 0.0, 0
+        self.launch, self.props, self.pollable = Launch(kind, PID), Props(slots=slots), pollable
+        for _ in range(3):
+            self.tick(cpus=0)
+
+    def tick(self, *answers, cpus=2, writes=0, state="ready", log=None, stopped=False, **api):
+        """An answer is a list of Slots, Totals, or a pair of both. They are evenly spaced."""
+        polls = []
+        for number, answer in enumerate(answers, 1):
+            at = self.now + number / len(answers)
+            parts = answer if isinstance(answer, tuple) else (answer,)
+            slots = next((tuple(part) for part in parts if isinstance(part, list)), None)
+            totals = next((part for part in parts if isinstance(part, Totals)), None)
+            polls.append(Poll(at - 0.01, at, slots, totals))
+        self.now, self.cpu_s, self.writes = self.now + 1, self.cpu_s + cpus, self.writes + writes
+        server = Server(
+            self.launch,
+            api=Api(state, self.props, tuple(polls), pollable=self.pollable, **api),
+            process=Process(self.cpu_s, stopped, write_calls=self.writes),
+            log=log and Log(requests=(log,)),
+        )
+        return self.diagnosis.update(Sample(self.now, self.now, Host(), servers=(server,))).servers[
+            0
+        ]
+
+
+def busy(task, decoded, has_next=True, slot=0, **fields):
+    return Slot(slot, True, task, decoded, has_next, **fields)
+
+
+def done(task, decoded, has_next=False, slot=0, **fields):
+    return Slot(slot, False, task, decoded, has_next, **fields)
+
+
+def test_a_fresh_slot_goes_from_prefill_through_decode_to_idle():
+    script = Script()
+    answers = [[busy(0, 0)], [busy(0, 1)], [busy(0, 21)], [done(0, 30)]]
+    servers = [script.tick(answer) for answer in answers]
+    assert [server.phase for server in servers] == ["prefill", "decode", "decode", "idle"]
+    assert [server.decode_tokens_per_s for server in servers] == [None, None, 20, None]
+    assert servers[-1].recent_tokens_per_s == {"decode": 20}
+    (request,) = servers[-1].requests
+    assert (request.finished, request.decoded_tokens) == (True, 30)
+    assert request.first_token_s == pytest.approx(1.1, abs=0.1)
+
+
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_the_count_left_in_a_reused_slot_is_not_decode(cancelled):
+    script = Script()
+    script.tick([busy(0, 10)], [done(0, 30, has_next=cancelled)])
+    assert script.tick([busy(40, 30, has_next=cancelled)]).phase == "prefill"
+    server = script.tick([busy(40, 1)], [busy(40, 6)])
+    assert (server.phase, server.decode_tokens_per_s) == ("decode", 10)
+
+
+def test_a_count_that_stands_still_between_two_batches_was_left_over():
+    script = Script()
+    script.tick([busy(40, 30)])
+    assert script.tick([busy(40, 30)]).phase == "prefill"
+
+
+def test_a_poll_that_is_held_up_is_a_prefill_with_its_elapsed_time():
+    script = Script()
+    asked_at = script.now + 0.2
+    for _ in range(18):
+        server = script.tick(pending_at=asked_at)
+    assert (server.phase, server.phase_inferred) == ("prefill", False)
+    assert server.phase_elapsed_s == pytest.approx(17.8)
+
+
+@pytest.mark.parametrize(("clients", "phase"), [(1, "prefill"), (2, "mixed")])
+def test_the_clients_tell_a_prefill_beside_a_decode_from_one_after_it(clients, phase):
+    script = Script()
+    script.tick([busy(0, 10)], [busy(0, 20)])
+    server = script.tick(pending_at=script.now + 0.1, clients=clients)
+    assert (server.phase, server.decode_tokens_per_s) == (phase, None)
+
+
+def test_a_decode_of_seconds_a_token_is_not_taken_for_prefill():
+    script = Script()
+    for count in (5, 6):
+        script.tick(), script.tick(), script.tick([busy(0, count)])
+    asked_at = script.now + 0.1
+    script.tick(pending_at=asked_at)
+    server = script.tick(pending_at=asked_at)
+    assert (server.phase, server.decode_tokens_per_s) == ("decode", 0.33)
+
+
+def test_slots_that_decode_together_add_up_and_one_in_prefill_makes_it_mixed():
+    script = Script()
+    server = script.tick([busy(0, 10), busy(1, 5, slot=1)], [busy(0, 20), busy(1, 15, slot=1)])
+    assert (server.phase, server.decode_tokens_per_s, server.busy_slots) == ("decode", 40, 2)
+    assert script.tick([busy(0, 21), busy(1, 16, slot=1), busy(50, 0, slot=2)]).phase == "mixed"
+
+
+def test_a_current_build_gives_the_prefill_speed_and_the_cache():
+    script = Script()
+    script.tick([busy(0, 0, prefilled_tokens=0, cached_tokens=100)])
+    server = script.tick([busy(0, 0, prefilled_tokens=512, cached_tokens=100)])
+    assert server.prefill_tokens_per_s == pytest.approx(512 / 1.135, rel=0.01)
+    counts = {"prefilled_tokens": 900, "cached_tokens": 100, "context_used_tokens": 1001}
+    (request,) = script.tick([busy(0, 1, **counts)]).requests
+    assert (request.prompt_tokens, request.cached_tokens) == (1000, 100)
+
+
+def test_the_totals_give_a_request_the_servers_own_timings():
+    script = Script()
+    script.tick([busy(0, 0)])
+    script.tick(([busy(0, 5)], Totals(600, 1.5, 0, 0, running=1)))
+    (request,) = script.tick(([done(0, 30)], Totals(600, 1.5, 30, 1.2, running=0))).requests
+    assert (request.prefill_tokens_per_s, request.decode_tokens_per_s) == (400, 25)
+    assert (request.first_token_s, request.exact) == (1.5, True)
+
+
+def test_the_log_adds_progress_and_the_time_left():
+    script = Script()
+    script.tick([busy(7, 0)])
+    log = LoggedRequest(7, prefilled_tokens=500, prefill_progress=0.25, prefill_s=1.0)
+    server = script.tick([busy(7, 0)], log=log)
+    assert (server.prefill_tokens_per_s, server.prefill_progress) == (500, 0.25)
+    assert server.prefill_left_s == pytest.approx(2.9)
+
+
+def test_without_slots_the_steps_in_the_totals_give_the_phase():
+    script = Script()
+    assert script.tick(Totals(steps=1, running=1)).phase == "prefill"
+    script.tick(Totals(steps=12, running=1), Totals(steps=22, running=1))
+    script.tick(Totals(steps=32, running=1), Totals(steps=42, running=1))
+    server = script.tick(Totals(steps=52, running=1), Totals(steps=62, running=1))
+    assert (server.phase, server.phase_source, server.decode_tokens_per_s) == (
+        "decode",
+        "metrics",
+        20,
+    )
+    assert script.tick(Totals(steps=70, running=0)).phase == "idle"
+
+
+def test_a_request_that_nothing_works_on_is_stalled_and_so_is_a_stopped_process():
+    script = Script()
+    phases = [script.tick([busy(0, 0)], cpus=cpus).phase for cpus in (2, 0, 0, 0, 2)]
+    assert phases == ["prefill", "prefill", "prefill", "stalled", "prefill"]
+    assert script.tick(cpus=0, stopped=True).phase == "stalled"
+
+
+@pytest.mark.parametrize(
+    ("state", "cpus", "phase"),
+    [("loading", 0, "loading"), ("sleeping", 0, "sleeping"), ("sleeping", 1, "loading")],
+)
+def test_the_servers_own_state_comes_first(state, cpus, phase):
+    assert Script().tick(state=state, cpus=cpus).phase == phase
+
+
+def test_ollamas_writes_are_its_tokens():
+    script = Script("ollama", pollable=False)
+    assert script.tick().phase == "prefill"
+    script.tick(writes=9)
+    server = script.tick(writes=28)
+    assert (server.phase, server.decode_tokens_per_s, server.phase_inferred) == ("decode", 28, True)
+    assert script.tick(cpus=0).phase == "idle"
+
+
+@pytest.mark.parametrize(
+    ("sm", "mem", "phase"), [(95, 20, "prefill"), (82, 85, "decode"), (40, 21, "unknown")]
+)
+def test_without_slots_sm_against_mem_gives_an_inferred_phase(sm, mem, phase):
+    gpu = Gpu(Card(0, "nvidia", "GPU"), processes=(GpuProcess(PID, "llama-server", 8 << 30),))
+    scene = Scene(gpus=(gpu,), reports_phase=False)
+    (server,) = scene.play("decode", 2, gpu={"sm_percent": sm, "mem_percent": mem}).servers
+    assert (server.phase, server.phase_inferred) == (phase, phase != "unknown")
+
+
+def test_without_slots_or_a_gpu_the_symbols_give_an_inferred_phase():
+    scene = Scene(reports_phase=False)
+    symbols = {("ggml_compute_forward_flash_attn_ext_tiled", "libggml-cpu.so"): 90}
+    (server,) = scene.play("prefill", 2, symbols=symbols).servers
+    assert (server.phase, server.phase_source, server.phase_inferred) == (
+        "prefill",
+        "symbols",
+        True,
+    )
