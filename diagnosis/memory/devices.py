@@ -68,6 +68,12 @@ def uses_no_gpu(server: Server, gpus: Sequence[Gpu], holdings: Sequence[Holding]
     return _opened_no_device(server) or bool(gpus)
 
 
+def names_unseen_device(server: Server) -> bool:
+    """A remote or a software device has no node here, and llama.cpp takes one only when told to."""
+    named = (server.launch.environment or {}).get("GGML_VK_VISIBLE_DEVICES")
+    return "--rpc" in server.launch.flags or bool(named and built_backend(server) == "Vulkan")
+
+
 def built_backend(server: Server) -> str | None:
     """The GPU backend that the process has loaded, whether it uses it or not."""
     return _backend_in(server.image.libraries) if server.image else None
@@ -95,11 +101,7 @@ def _backend_in(libraries: tuple[str, ...]) -> str | None:
 
 
 def _opened_no_device(server: Server) -> bool:
-    if server.image is None or server.image.devices != ():
-        return False
-    # A software Vulkan device has no node, and llama.cpp takes one only when told to.
-    named = (server.launch.environment or {}).get("GGML_VK_VISIBLE_DEVICES")
-    return not (named and built_backend(server) == "Vulkan")
+    return bool(server.image and server.image.devices == () and not names_unseen_device(server))
 
 
 def _has_unknown_user(gpu: Gpu) -> bool:

@@ -38,7 +38,7 @@ class Footprint:
     room: Room | None = None
     """None where nothing tells how much VRAM there is."""
     gpu_in_use: bool = False
-    """Whether anything but the flags shows that a GPU holds weights."""
+    """Whether anything but -ngl shows that a GPU holds weights."""
 
     @property
     def gpu_indices(self) -> tuple[int, ...]:
@@ -76,7 +76,7 @@ def _loaded(
     if shape and load.total_layers not in (None, len(shape.layers)):
         load = Load(devices=load.devices)  # Another model's, such as the draft's.
     mapping = read_mapping(shape, _ranges(server)) if shape else None
-    proven = bool(logged_gpu_weight_bytes(load) or (mapping and mapping.gone))
+    proven = bool(logged_gpu_weight_bytes(load) or (mapping and mapping.proves_gpu))
     holdings = devices.holdings_of(server, gpus, proven=proven)
     held = _total([holding.at_most_bytes for holding in holdings])
     if shape and mapping and not mapping.gone and _may_not_unmap(server, shape, holdings):
@@ -95,6 +95,13 @@ def _loaded(
     on_cpu = placement is not None and placement.gpu_layers == 0
     if on_cpu:  # It may still send its prefill to a GPU that lists it.
         holdings = tuple(holding for holding in holdings if holding.process)
+    signs = (
+        proven,
+        holdings,
+        clues.claim,
+        mapping and mapping.gone,
+        devices.names_unseen_device(server),
+    )
     budget = budget_of(split, settings, clues.gpus) if split else None
     return Footprint(
         settings=settings,
@@ -104,7 +111,7 @@ def _loaded(
         holdings=holdings,
         split=split,
         room=_room(server, located, budget, holdings, clues),
-        gpu_in_use=not on_cpu and (proven or bool(holdings) or clues.claim is not None),
+        gpu_in_use=not on_cpu and any(signs),
     )
 
 
@@ -131,12 +138,15 @@ def _room(
         return None
     if room := room_around(holdings, budget.vram.total_bytes):
         return room
-    if free := [device.free_bytes for device in clues.load.devices if device.free_bytes]:
+    # With no driver to ask, what a second model takes is unknown. It may use up --fit's margin.
+    alone = server.launch.flags.keys().isdisjoint(("--mmproj", "--model-draft"))
+    free = [device.free_bytes for device in clues.load.devices if device.free_bytes]
+    if free and alone:
         return replace(room_before_loading(free), source="log")
     moved_by_fit = clues.settings.placed_by_server and placement.cpu_weight_bytes
     if moved_by_fit and placement.gpu_layers and fit_margin is not None:
         # --fit stopped where only its margin was left. Ollama's is not known, so none is assumed.
-        left = fit_margin if server.launch.kind == "llama.cpp" else 0
+        left = fit_margin if alone and server.launch.kind == "llama.cpp" else 0
         return Room((budget.vram.total_bytes + left,), source="fit")
     return None
 

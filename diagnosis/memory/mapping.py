@@ -24,6 +24,8 @@ Part = tuple[int, bool]
 class Mapping:
     at_ends: frozenset[Part] = frozenset()
     gone: frozenset[Part] = frozenset()
+    proves_gpu: bool = False
+    """A CPU that repacks the output or the last experts unmaps them too, but never a block."""
 
     def allows(self, split: Split) -> bool:
         return all(_on_cpu(part, split) for part in self.at_ends) and not any(
@@ -53,22 +55,17 @@ def read_mapping(shape: Shape, ranges: tuple[MappedRange, ...]) -> Mapping | Non
             mapped.setdefault(tensor.shard, []).append(part)
     if not mapped:
         return None
+    gone = frozenset(everything.difference(*mapped.values()))
     return Mapping(
         at_ends=frozenset(p for parts in mapped.values() for p in (parts[0], parts[-1]) if p),
-        gone=frozenset(everything.difference(*mapped.values())),
+        gone=gone,
+        proves_gpu=any(not experts and layer < len(shape.layers) - 1 for layer, experts in gone),
     )
 
 
 def _spans(file: str, ranges: Sequence[MappedRange]) -> list[tuple[int, int]]:
-    """The kernel splits a mapping wherever its advice or locking changes. This joins the pieces."""
-    spans: list[tuple[int, int]] = []
     name = file.rpartition("/")[2]  # A container's files are read under another root.
-    for start, end in sorted((r.start, r.end) for r in ranges if r.file.rpartition("/")[2] == name):
-        if spans and start <= spans[-1][1]:
-            spans[-1] = (spans[-1][0], max(end, spans[-1][1]))
-        else:
-            spans.append((start, end))
-    return spans
+    return [(r.start, r.end) for r in ranges if r.file.rpartition("/")[2] == name]
 
 
 def _on_cpu(part: Part, split: Split) -> bool:

@@ -61,6 +61,8 @@ def locate(shape: Shape | None, clues: Clues) -> Located:
         return _located(_from_log(shape, clues, logged) if logged else on_cpu, "log")
     if clues.no_gpu:
         return _located(on_cpu, "devices")
+    if settings.gpu_layers == 0:
+        return _located(on_cpu, "flags")
     splits = _possible(shape, settings, clues.mapping, clues.splits_experts)
     if len(splits) == 1:
         return _located(splits[0], "mapping")

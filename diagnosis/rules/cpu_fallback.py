@@ -169,7 +169,7 @@ def _otherwise(case: Case) -> _Cause:
         planner = advice.Planner.of(case, room_on(case.gpus))
         fix = planner.fix(planner.best()) if planner else Fix("uses it", {"--n-gpu-layers": 99})
         return _Cause("no layers were asked for", "it opened the GPU, and put no layer there", fix)
-    failed = "gpu-init-failed" in _notices(case)
+    failed = {"gpu-init-failed", "no-gpu-found"}.intersection(_notices(case))
     return _Cause(
         "its GPU backend found no GPU",
         "the log says that the GPU failed to start" if failed else "it has no GPU in use",

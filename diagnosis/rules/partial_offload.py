@@ -16,6 +16,8 @@ from spilltop.diagnosis.rules.memory_advice import MATERIAL_SPEED_UP, Planner
 from spilltop.diagnosis.rules.vram_contention import contention
 from spilltop.diagnosis.text import plain, size
 
+# A title omits the layers if the CPU's share of the bytes is this far above its share of them.
+MISLEADING_GAP = 0.3
 # Bits a weight, of the quants that are still worth running.
 QUANTS = (
     ("Q6_K", 6.6),
@@ -74,11 +76,14 @@ def _what(case: Case, placement: Placement) -> str:
     missing = total - placement.gpu_layers if placement.gpu_layers else 0
     if placement.cpu_expert_layers and not missing:
         return f"experts of {placement.cpu_expert_layers} layers ({weight})"
-    # Where the layers' share is far from the bytes' share, it would only mislead.
     byte_share = placement.cpu_weight_bytes / (
         placement.cpu_weight_bytes + (placement.gpu_weight_bytes or 0)
     )
-    if missing > 0 and not placement.cpu_expert_layers and byte_share < missing / total + 0.3:
+    if (
+        missing > 0
+        and not placement.cpu_expert_layers
+        and byte_share < missing / total + MISLEADING_GAP
+    ):
         return f"{missing} of {total} layers ({weight})"
     return f"{weight} of the model"
 

@@ -32,14 +32,15 @@ def test_the_mapping_alone_gives_the_exact_layers(layers):
     assert setup.footprint.backend == "CUDA"
 
 
-def test_a_mapping_that_the_kernel_has_cut_in_two_reads_the_same():
-    setup = rig(b.QWEN3_14B, "-c 8192", layers=41)
-    (span,) = setup.server.image.ranges
-    pieces = (
-        replace_fields(span, end=span.start + MIB),
-        replace_fields(span, start=span.start + MIB),
-    )
-    assert placed(setup.with_image(ranges=pieces)) == (41, "mapping", False)
+@pytest.mark.parametrize(("line", "source"), [("", "devices"), ("--device none", "flags")])
+def test_an_output_layer_that_the_cpu_has_repacked_is_not_on_a_gpu(line, source):
+    repacked = rig(b.QWEN3_14B, line, layers=1).server.image.ranges
+    setup = rig(b.QWEN3_14B, line, layers=0).with_image(ranges=repacked)
+    if line:
+        setup = setup.with_image(devices=("/dev/nvidia0",)).with_gpus(
+            processes=None, vram_used_bytes=GIB
+        )
+    assert placed(setup) == (0, source, False)
 
 
 def test_an_older_build_keeps_the_output_layer_on_the_cpu():
@@ -152,6 +153,8 @@ def test_with_no_readable_gpu_the_room_comes_from_the_log_or_from_fit():
     assert footprint.room.gpu_bytes == (footprint.memory.vram.total_bytes + GIB,)
     log = Log(Load(devices=(LoggedDevice("Vulkan0", free_bytes=2 * GIB),)))
     assert setup.with_server(log=log).footprint.room.source == "log"
+    seeing = setup.with_server(log=log).with_launch(flags=flags_of("-c 65536 --mmproj eyes.gguf"))
+    assert seeing.footprint.room.gpu_bytes == (footprint.memory.vram.total_bytes,)
     assert setup.with_launch(flags=flags_of("-ngl 18")).footprint.room is None
 
 
