@@ -21,11 +21,13 @@ def gone(pid):
 
 
 def test_stopping_a_child_ends_all_that_it_started_and_leaks_nothing():
-    before = psutil.Process().num_fds(), psutil.Process().children()
+    us = psutil.Process()
+    descriptors, children = us.num_fds(), set(us.children())
     with Child(STUBBORN) as child:
         grandchild = int(wait_for(child.take_output, "its pid"))
     wait_for(lambda: gone(grandchild), "the grandchild to end", 5)
-    assert (psutil.Process().num_fds(), psutil.Process().children()) == before
+    assert us.num_fds() <= descriptors
+    assert set(us.children()) <= children
 
 
 def test_nothing_outlives_a_monitor_that_is_killed_outright():
