@@ -1,6 +1,7 @@
 """Runs the screen over a stream of Frames."""
 
 import asyncio
+import math
 import signal
 import threading
 import time
@@ -78,6 +79,7 @@ class Monitor(App[None], inherit_bindings=False):
         self._viewer = Viewer()
         self._viewer_lock = threading.Lock()
         self._received_at = self._noticed_at = time.monotonic()
+        self._interval_s = math.inf
         self._ended = self._draw_due = False
 
     def compose(self) -> ComposeResult:
@@ -123,7 +125,9 @@ class Monitor(App[None], inherit_bindings=False):
                     return
                 with self._viewer_lock:
                     self._viewer.receive(frame)
-                self._received_at = time.monotonic()
+                now = time.monotonic()
+                self._interval_s = now - self._received_at if drawn else math.inf
+                self._received_at = now
                 wanted = self._captions.status or self._viewer.view == "dmon"
                 if wanted or worth_drawing(frame, drawn):
                     drawn = frame
@@ -147,8 +151,8 @@ class Monitor(App[None], inherit_bindings=False):
     def _status(self) -> str:
         if self._ended:
             return "ENDED"
-        silent_s, interval_s = time.monotonic() - self._received_at, self._viewer.history.interval_s
-        if interval_s and silent_s > GAP_INTERVALS * max(interval_s, 1):
+        silent_s = time.monotonic() - self._received_at
+        if silent_s > GAP_INTERVALS * max(self._interval_s, 1):
             return f"STALE {duration(silent_s)}"
         return ""
 

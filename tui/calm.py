@@ -2,7 +2,9 @@
 
 from spilltop.diagnosis.frame import Frame
 
-RESTING_REDRAW_S = 10
+RESTING_REDRAW_S = 5
+OPENING_S = 10
+"""At first every Frame is drawn, to show that the screen is alive."""
 _QUIET_PHASES = {"idle", "sleeping", "unknown"}
 _BUSY_PERCENT = 10
 
@@ -10,6 +12,7 @@ _BUSY_PERCENT = 10
 def worth_drawing(frame: Frame, drawn: Frame | None) -> bool:
     return (
         drawn is None
+        or frame.elapsed_s < OPENING_S
         or frame.elapsed_s - drawn.elapsed_s >= RESTING_REDRAW_S
         or _is_lively(frame)
         or _is_lively(drawn)

@@ -8,6 +8,7 @@ from spilltop.tui.archive import Archive, Moment
 from spilltop.tui.series import KEPT_S, NO_VALUE, Owner, Series, meters
 
 MAX_EPISODES = 200
+_FILLED_REQUESTS = 2
 GAP_INTERVALS = 3
 """A Frame that comes this many intervals late leaves a gap in the graphs."""
 
@@ -35,7 +36,7 @@ class Episode:
 class History:
     def __init__(self) -> None:
         self.latest: Moment | None = None
-        self.interval_s: float | None = None
+        self._interval_s: float | None = None
         self.archive = Archive()
         self.episodes: list[Episode] = []
         """Newest first."""
@@ -55,6 +56,8 @@ class History:
                     # A Frame stands for the time since the one before, but was taken just once.
                     seconds = covered[-1:] if name == "sampled" else covered
                     self._series[owner, name].put(seconds, value)
+        for seat, server in zip(moment.seats, frame.servers, strict=True):
+            self._fill_in_prefill(moment, ("server", seat), server)
         self.archive.add(moment, needed=self._follow_findings(moment))
         self.latest = moment
         return moment
@@ -67,13 +70,22 @@ class History:
         series = self._series.get((owner, name))
         return series.between(start, stop) if series else [NO_VALUE] * (stop - start)
 
+    def _fill_in_prefill(self, moment: Moment, owner: Owner, server: ServerFrame) -> None:
+        """Many builds give the speed of a prefill only once it is over."""
+        series = self._series.get((owner, "prefill"))
+        for request in server.requests[-_FILLED_REQUESTS:]:
+            if series and request.prefill_tokens_per_s and request.first_token_s:
+                start = moment.second - round(moment.frame.time - request.start_time)
+                seconds = range(start - 1, start + round(request.first_token_s) + 1)[-KEPT_S:]
+                series.fill(seconds, request.prefill_tokens_per_s)
+
     def _seconds_covered(self, moment: Moment) -> range:
         start = moment.second
         if self.latest:
             interval_s = moment.frame.elapsed_s - self.latest.frame.elapsed_s
-            if self.interval_s is None or interval_s <= GAP_INTERVALS * max(self.interval_s, 1):
+            if self._interval_s is None or interval_s <= GAP_INTERVALS * max(self._interval_s, 1):
                 start = min(self.latest.second + 1, start)
-            self.interval_s = interval_s
+            self._interval_s = interval_s
         return range(start, moment.second + 1)[-KEPT_S:]
 
     def _seat(self, servers: tuple[ServerFrame, ...]) -> tuple[int, ...]:

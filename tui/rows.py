@@ -17,8 +17,8 @@ MARGIN: Span = (" ", PLAIN)
 DOT: Span = (" · ", FAINT)
 GAP: Span = ("  ", PLAIN)
 
-# For wrapping, a flag and its value are one word, and so are a figure and its unit.
-_WORD = re.compile(r"-[\w-]+ \d\S*|\S*\d (?:[GM]i?B|s\b|tok/s)\S*|\S+")
+# For wrapping, these are one word: a short command, a flag with its value, a figure with its unit.
+_WORD = re.compile(r"`[^`]{,30}`\S*|-[\w-]+ \d\S*|\S*\d (?:[GM]i?B|s\b|tok/s)\S*|\S+")
 
 
 def cells(text: str) -> int:

@@ -35,6 +35,12 @@ class Series:
             self._ring[second % KEPT_S] = min(value, _LARGEST)
         self.last_second = seconds[-1]
 
+    def fill(self, seconds: range, value: float) -> None:
+        """Gives the value to those of these past seconds that have none."""
+        for second in seconds:
+            if 0 <= self.last_second - second < KEPT_S and self._ring[second % KEPT_S] < 0:
+                self._ring[second % KEPT_S] = min(value, _LARGEST)
+
     def between(self, start: int, stop: int) -> list[float]:
         first, end = max(start, self.last_second + 1 - KEPT_S), min(stop, self.last_second + 1)
         if first >= end:

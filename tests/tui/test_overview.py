@@ -46,7 +46,7 @@ def test_a_standard_pane_holds_the_dmon_meters_memory_and_hotspots():
 
 def test_graphs_line_up_under_the_phase_ribbon():
     screen = Screen(*map(working, range(30)), size=(80, 24))
-    ribbon, decode, prefill = (screen.line(name)[-31:-1] for name in ("phase", "decode", "prefill"))
+    ribbon, decode, prefill = (screen.line(name)[33:63] for name in ("phase", "decode", "prefill"))
     assert ribbon.split() == ["·····PREFILL", "DECODE"]
     assert [cell != "_" for cell in prefill] == [5 <= second < 13 for second in range(30)]
     assert [cell != "_" for cell in decode] == [second >= 13 for second in range(30)]
@@ -58,13 +58,20 @@ def test_a_tall_graph_has_a_scale():
 
 def test_a_gap_in_the_frames_is_blank_but_a_slow_interval_is_not():
     interrupted = Screen(*map(frame, [0, 1, 2, 13, 14]), size=(80, 24))
-    assert interrupted.line("psi mem").endswith(" ___          __ ")
+    assert interrupted.line("psi mem")[33:].rstrip() == "___          __"
     slow = Screen(*map(frame, [0, 5, 10]), size=(80, 24))
-    assert slow.line("psi mem").endswith(" ___________ ")
+    assert slow.line("psi mem")[33:].rstrip() == "___________"
 
 
 def test_prefill_shows_its_time_progress_and_time_left():
     assert "prefill 44% · 5 s left · 3 s so far" in Screen(working(8), size=(60, 40)).text
+
+
+def test_a_prefill_speed_that_comes_late_is_filled_in():
+    blind = server("prefill", prefill_tokens_per_s=None, requests=())
+    screen = Screen(*(frame(second, servers=(blind,)) for second in range(7)), size=(80, 24))
+    assert screen.line("prefill")[33:].strip() == ""
+    assert screen.receive(frame(7)).line("prefill")[33:].strip() == "▆▆▆▆▆▆▆_"
 
 
 def test_an_inferred_phase_is_marked():

@@ -48,7 +48,7 @@ def test_a_jump_to_a_finding_shows_its_moment_in_every_panel():
 def test_zooming_out_keeps_a_spike():
     quiet = (frame(s, gpus=(gpu(sm_percent=100 * (s == 77)),)) for s in range(200))
     screen = Screen(*quiet, size=(80, 24)).press(*"----")
-    assert screen.line("sm").endswith(" __▇____ ")
+    assert screen.line("sm").split()[-1] == "__▇____"
 
 
 def test_a_series_keeps_an_hour_and_no_value_of_an_earlier_lap():
@@ -94,9 +94,9 @@ def test_a_restarted_server_continues_the_timeline():
 
 
 def test_at_rest_only_news_is_drawn_at_once():
-    drawn = frame(0, servers=(server("idle"),))
-    assert not worth_drawing(replace(drawn, elapsed_s=9), drawn)
-    assert worth_drawing(replace(drawn, elapsed_s=10), drawn)
+    drawn = frame(100, servers=(server("idle"),))
+    assert not worth_drawing(replace(drawn, elapsed_s=104), drawn)
+    assert worth_drawing(replace(drawn, elapsed_s=105), drawn)
     assert worth_drawing(replace(drawn, findings=(OFFLOAD,)), drawn)
     assert worth_drawing(replace(drawn, servers=()), drawn)
-    assert worth_drawing(frame(1), frame(0))
+    assert worth_drawing(frame(101), frame(100))

@@ -10,7 +10,7 @@ from itertools import groupby
 from spilltop.tui.inks import FAINT, Ink
 from spilltop.tui.rows import Row
 from spilltop.tui.scene import Scene
-from spilltop.tui.series import Owner
+from spilltop.tui.series import NO_VALUE, Owner
 
 Runs = list[tuple[int, int, Ink]]
 """The first column, the column after the last, and the ink of each stretch of a graph."""
@@ -28,10 +28,14 @@ class Axis:
 
     @classmethod
     def of(cls, scene: Scene, columns: int) -> "Axis":
-        """Ends at the present, or a third of its length after a moment in the past."""
+        """Ends at the present, or a third of its length after a moment in the past.
+
+        A history that is shorter than the axis starts at its left end.
+        """
         step = scene.column_s
         last_column = min(scene.horizon // step, scene.second // step + columns // 3)
-        return cls((last_column + 1 - columns) * step, columns, step)
+        first_column = max(last_column + 1 - columns, scene.history.archive.first_second // step)
+        return cls(min(first_column, scene.second // step) * step, columns, step)
 
     @property
     def stop(self) -> int:
@@ -43,9 +47,14 @@ class Axis:
     def chunks(self, values: list[float]) -> list[list[float]]:
         return [values[at : at + self.column_s] for at in range(0, len(values), self.column_s)]
 
+    def values(self, scene: Scene, owner: Owner, name: str) -> list[float]:
+        """One for each second. What came after a pause is left out, so the graph holds still."""
+        stop = min(self.stop, scene.horizon + 1)
+        return scene.history.values(owner, name, self.start, stop) + [NO_VALUE] * (self.stop - stop)
+
     def peaks(self, scene: Scene, owners: Iterable[Owner], name: str) -> list[float]:
         """The highest value in each column, so that zooming out hides no spike."""
-        each = [scene.history.values(owner, name, self.start, self.stop) for owner in owners]
+        each = [self.values(scene, owner, name) for owner in owners]
         values = each[0] if len(each) == 1 else list(map(max, *each))
         return values if self.column_s == 1 else list(map(max, self.chunks(values)))
 

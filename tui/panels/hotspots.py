@@ -83,9 +83,9 @@ def _hotspot(hotspot: Hotspot, width: int) -> Row:
     if width >= 76:
         row += [*gauge(hotspot.share, 8, ink), MARGIN]
     row += [(hotspot.symbol_class.replace("gpu-", "GPU ").ljust(10), ink), (hotspot.symbol, PLAIN)]
-    if width < 56:
+    library = [(f"  {hotspot.library.partition('.so')[0]}", FAINT)]
+    if width < 56 or length(row + library) >= width:
         return clip(row, width - 1)
-    library = clip([(f" {hotspot.library.partition('.so')[0]}", FAINT)], width // 4)
     return spread(row, library, width - 1)
 
 

@@ -14,7 +14,8 @@ from spilltop.tui.series import HOST, Owner, Values, meters
 
 ASIDE_CELLS = 9
 MINOR_RANK = 8
-NOTABLE_PRESSURE_PERCENT = 10
+NOTABLE_PRESSURE_PERCENT = {"memory": 10, "io": 10, "cpu": 50}
+"""Some waiting for a CPU is normal on a machine that works."""
 NOTABLE_BYTES_PER_S = 10e6
 NOTABLE_FAULTS_PER_S = 100
 NOTABLE_LINK_SHARE = 0.1
@@ -144,15 +145,19 @@ class Lanes:
     def _pressure(self, label: str, owner: Owner, resource: str, rank: float) -> Lane:
         some, somes = self._read([owner], f"{resource} some")
         full, fulls = self._read([owner], f"{resource} full")
-        shown = figure(some, "some {:3.0f}%".format, _alarm(some, WARNING))
-        lane = Lane(label, shown, somes, 100, "100%", rank)
+        notable = NOTABLE_PRESSURE_PERCENT[resource]
+
+        def alarm(value: float | None, ink: Ink) -> Ink:
+            return ink if (value or 0) >= notable else FAINT
+
+        shown = figure(some, "some {:3.0f}%".format, alarm(some, WARNING))
+        lane = Lane(label, shown, somes, 100, "100%", rank, runs=[(0, len(somes), FAINT)])
         if full is not None:
-            lane.aside = [(f"full {full:3.0f}%", _alarm(full, CRITICAL))]
-        lane.runs = [(0, len(somes), FAINT)]
-        if max(somes) >= NOTABLE_PRESSURE_PERCENT:
+            lane.aside = [(f"full {full:3.0f}%", alarm(full, CRITICAL))]
+        if max(somes) >= notable:
             lane.weight = 2 if resource == "memory" else 1
             lane.runs = runs_of(
-                CRITICAL if full >= NOTABLE_PRESSURE_PERCENT else _alarm(some, WARNING)
+                CRITICAL if full >= notable else alarm(some, WARNING)
                 for some, full in zip(somes, fulls, strict=True)
             )
         return lane
@@ -174,7 +179,3 @@ class Lanes:
                 if max(values) >= notable:
                     lane.rank, lane.weight, lane.runs = rank - 6.5, 1, [(0, len(values), WARNING)]
                 yield lane
-
-
-def _alarm(pressure_percent: float | None, ink: Ink) -> Ink:
-    return ink if (pressure_percent or 0) >= NOTABLE_PRESSURE_PERCENT else FAINT

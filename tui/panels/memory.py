@@ -99,19 +99,21 @@ def _bar(parts: Parts, total: int, width: int) -> Row:
 
 def _legend(parts: Parts, width: int, estimated: bool) -> Row:
     """In the unit of the total, unless the parts are too small for it."""
-    in_gib = max(parts.values()) >= GIB
+    in_gib = any(part >= GIB for name, part in parts.items() if name != "free")
     entries = []
     for name, part in parts.items():
         if part > 0:
             mark = "~" if estimated and name in ("weights", "KV", "compute") else ""
-            amount = f"{part / GIB:.1f}" if in_gib else size(part)
+            amount = f"{part / GIB:.1f}" if in_gib and part >= GIB / 20 else size(part)
             entries.append([(f"{name} ", _FILLS[name][1]), (mark + amount, PLAIN)])
     return join(entries, width, GAP)
 
 
 def _placement(placement: Placement | None, memory: Memory) -> list[Span]:
     notes = []
-    if placement and placement.gpu_layers is not None and placement.total_layers:
+    if placement and placement.source == "devices":
+        notes.append(("the model is on the CPU", PLAIN))
+    elif placement and placement.gpu_layers is not None and placement.total_layers:
         mark = "~" if placement.estimate else ""
         notes.append(
             (f"{mark}{placement.gpu_layers}/{placement.total_layers} layers on GPU", PLAIN)

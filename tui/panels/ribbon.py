@@ -15,7 +15,7 @@ _TICK_SPACING = 14
 
 
 def phases(scene: Scene, axis: Axis) -> list[Phase | None]:
-    codes = scene.history.values(("server", scene.seat), "phase", axis.start, axis.stop)
+    codes = axis.values(scene, ("server", scene.seat), "phase")
     if axis.column_s > 1:
         codes = [_prevailing(chunk) for chunk in axis.chunks(codes)]
     return [None if code < 0 else PHASES[int(code)] for code in codes]
@@ -52,14 +52,15 @@ def time_scale(scene: Scene, axis: Axis) -> Row:
     raised = [
         episode
         for episode in scene.history.episodes
-        if axis.start <= episode.raised_second < axis.stop and episode.seat in (None, scene.seat)
+        if axis.start <= episode.raised_second < min(axis.stop, scene.horizon + 1)
+        and episode.seat in (None, scene.seat)
     ]
     for episode in sorted(raised, key=lambda each: SEVERITY_RANK[each.finding.severity]):
         severity = episode.finding.severity
         line[axis.column(episode.raised_second)] = LEVEL_MARKS[severity], LEVEL_INKS[severity]
     spacing_s = max(_TICK_SPACING, axis.columns // 7) * axis.column_s
     step_s = next((step for step in _TICK_STEPS_S if step >= spacing_s), _TICK_STEPS_S[-1])
-    for ago_s in range(0, min(scene.horizon - axis.start, KEPT_S + 1), step_s):
+    for ago_s in range(0, min(scene.horizon - axis.start, KEPT_S) + 1, step_s):
         text = f"-{ago_s} s" if ago_s % 60 else f"-{ago_s // 60} min"
         text = f"{text if ago_s else '' if scene.paused else 'now'}╵"
         end = axis.column(scene.horizon - ago_s) + 1

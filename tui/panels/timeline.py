@@ -84,8 +84,7 @@ class Timeline:
             ]
         if len(self._scene.gpus) > 1:
             notes.append((f"busiest of {len(self._scene.gpus)} GPUs", FAINT))
-        span = duration(self._axis.stop - self._axis.start)
-        return [*notes, (span if self._scene.paused else f"last {span}", FAINT)]
+        return [*notes, (f"{duration(self._axis.stop - self._axis.start)} across", FAINT)]
 
     def _phase_cells(self) -> Row:
         server = self._scene.server

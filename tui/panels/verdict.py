@@ -25,7 +25,7 @@ def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> l
     essential = len(rows)
     for evidence in verdict.evidence:
         proof = wrap([_INDENT, ("· ", FAINT)], (evidence, PLAIN), width - 1)
-        if len(rows) + len(proof) <= min(height, usual_height):
+        if len(rows) + len(proof) <= min(height, usual_height - len(others)):
             rows += proof
     caveats = _caveats(verdict)
     if caveats and not _annotate(rows, caveats, width) and essential < height:

@@ -1,0 +1,213 @@
+"""The real screen, in tmux."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import termios
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.llama_server import LlamaServer, wait_for
+from tests.support.programs import SPILLTOP
+from tests.support.tmux import Pane
+
+# A shell stays in the pane, to tell how the screen ended and what it left of the terminal.
+SHELL = ["sh", "-c", '"$@"; echo "exit status $?"; read line', "sh"]
+PRELUDE = """
+import time
+from spilltop.tui.app import show
+from tests.tui.frames import *
+def then(frames, action):
+    yield from frames
+    action()
+"""
+COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[34][0-8]|9[0-7])[;m]")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, models):
+    log = tmp_path_factory.mktemp("server") / "log"
+    started = LlamaServer(log, "-m", models.tiny, "-t", "1", "-c", "4096")
+    try:
+        yield started.wait_until_ready()
+    finally:
+        started.stop()
+
+
+@pytest.fixture
+def run(tmp_path):
+    panes = []
+
+    def start(*command, **options):
+        panes.append(Pane(tmp_path, [*SHELL, *command], **options))
+        return panes[-1]
+
+    yield start
+    for pane in panes:
+        pane.close()
+
+
+@pytest.fixture
+def monitor(run, server):
+    def start(**options):
+        pane = run(*SPILLTOP, "--pid", server.pid, **options)
+        pane.wait_for(f":{server.port}", "IDLE")
+        return pane
+
+    return start
+
+
+@pytest.fixture
+def play(run):
+    """Runs a line of Python that calls `show`."""
+    return lambda code, **options: run(sys.executable, "-c", PRELUDE + code, **options)
+
+
+def screen_process(pane):
+    (process,) = psutil.Process(pane.pid).children()
+    return process
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def assert_restored(pane):
+    assert (pane.ask("alternate_on"), pane.ask("cursor_flag")) == ("0", "1")
+    terminal = os.open(pane.ask("pane_tty"), os.O_RDONLY | os.O_NOCTTY)
+    local_modes = termios.tcgetattr(terminal)[3]
+    os.close(terminal)
+    assert local_modes & termios.ECHO
+    assert local_modes & termios.ICANON
+
+
+@contextlib.contextmanager
+def prompting(server):
+    def keep_busy():
+        while wanted:
+            server.complete(16, 1000)
+
+    wanted = True
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(keep_busy)
+        try:
+            yield
+        finally:
+            wanted = False
+        work.result()
+
+
+def test_a_prompt_shows_as_decode_and_every_key_opens_its_view(monitor, server):
+    pane = monitor()
+    with prompting(server):
+        wait_for(lambda: re.search(r"DECODE(?s:.*) decode +[\d.]+ tok/s", pane.text()), "decode")
+    for key, title in [
+        *(("?", "help"), ("Enter", "evidence"), ("f", "findings"), ("d", "dmon")),
+        *(("r", "requests"), ("s", "sources"), ("h", "cpu hotspots ──"), ("Escape", "timeline")),
+    ]:
+        pane.press(key)
+        pane.wait_for(f"─ {title}")
+    pane.press("Home")
+    assert "tok/s" not in re.search(r"\n decode .*", pane.wait_for("PAUSED"))[0]
+    pane.press("q")
+    assert "Traceback" not in pane.wait_for("exit status 0")
+    assert_restored(pane)
+
+
+def test_it_follows_a_resize_down_to_one_cell_and_back(monitor):
+    pane = monitor()
+    for width, height in [(40, 12), (1, 1), (200, 50), (80, 24)]:
+        pane.resize(width, height)
+
+        def filled(width=width, height=height):
+            lines = pane.text().splitlines()
+            rule = next((line for line in lines if line.startswith("─ timeline")), "")
+            return len(rule) == width and rule.endswith("across ─")
+
+        wait_for(filled if width > 1 else lambda: pane.text() == "\n", f"{width}x{height}")
+    assert "q quit" in pane.text().splitlines()[-1]
+
+
+@pytest.mark.parametrize("variable", ["LC_ALL", "LANG"])
+def test_the_c_locale_gets_ascii(monitor, variable):
+    pane = monitor(env={"LC_ALL": None, "LC_CTYPE": None, variable: "C"})
+    assert pane.wait_for("- timeline -").isascii()
+
+
+@pytest.mark.parametrize("no_color", [None, "1"])
+def test_colours_are_the_terminals_own_and_no_color_removes_them(play, no_color):
+    pane = play("show(story())", env={"COLORTERM": "truecolor", "NO_COLOR": no_color})
+    pane.wait_for("ENDED", "THRASHING")
+    assert bool(COLOUR.search(pane.dump())) == (no_color is None)
+    assert not re.search(r"\[[34]8;|\[4[0-7]m", pane.dump())
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, "closed pane"])
+def test_an_ending_restores_the_terminal_and_leaves_no_child(monitor, server, ending):
+    pane = monitor()
+    with prompting(server):
+        pane.wait_for("DECODE")
+        process = screen_process(pane)
+        family = [process, *process.children(recursive=True)]
+        if ending == "closed pane":
+            pane.close()
+        else:
+            process.send_signal(ending)
+            assert "Traceback" not in pane.wait_for(f"exit status {128 + ending}")
+            assert_restored(pane)
+    wait_for(lambda: all(map(is_gone, family)), "the monitor and its children to end", 15)
+
+
+def test_a_lost_terminal_ends_it_even_when_sighup_is_ignored(play):
+    pane = play("import signal; signal.signal(signal.SIGHUP, signal.SIG_IGN); show(story())")
+    pane.wait_for("ENDED")
+    process = screen_process(pane)
+    pane.close()
+    wait_for(lambda: is_gone(process), "the screen to end", 15)
+
+
+def test_sigterm_ends_it_while_the_terminal_takes_no_output(play):
+    pane = play("show(story())")
+    pane.wait_for("ENDED")
+    process = screen_process(pane)
+    terminal = os.open(pane.ask("pane_tty"), os.O_RDWR | os.O_NOCTTY)
+    termios.tcflow(terminal, termios.TCOOFF)
+    process.terminate()
+    wait_for(lambda: is_gone(process), "the screen to end", 15)
+    os.close(terminal)
+
+
+def test_a_blocked_source_and_a_blocked_save_leave_the_keys_working(play):
+    pane = play(
+        "hang = lambda: time.sleep(600)\n"
+        "show(then(story(), hang), save_recording=hang, save_report=lambda f: f'at {f.elapsed_s}')"
+    )
+    pane.wait_for("THRASHING")
+    pane.press("w")
+    pane.wait_for("saving")
+    pane.press("[", "m")
+    pane.wait_for("at 100")
+    screen_process(pane).suspend()
+    screen_process(pane).resume()
+    pane.wait_for("STALE")
+    pane.press("C-c")
+    pane.wait_for("exit status 0")
+    assert_restored(pane)
+
+
+def test_an_error_from_the_frames_is_raised_on_a_restored_terminal(play):
+    pane = play("show(then(story(), lambda: int('torn')))")
+    pane.wait_for("ValueError", "exit status 1")
+    assert_restored(pane)
+
+
+def test_escapes_and_markup_in_outside_text_stay_text(play):
+    model = "[red]a[/]\x1b[2J\nb"
+    pane = play(f"show(iter([frame(servers=(server(model={model!r}),))]), banner='demo')")
+    assert "[red]a[/]?[2J b" in pane.wait_for("ENDED", "demo").splitlines()[0]
