@@ -10,6 +10,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import psutil
+
 from spilltop.probes.children import Child
 from spilltop.probes.files import read_int
 from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
@@ -69,9 +71,11 @@ class PySpySampler:
 
     def _start_spell(self) -> None:
         options = (
-            "--nonblocking --subprocesses --nolineno --format raw --output /dev/stdout"
+            "--nonblocking --nolineno --format raw --output /dev/stdout"
             f" --rate {RATE_HZ} --duration {SPELL_S} --pid {self._pid}"
         )
+        if psutil.Process(self._pid).children():  # watching for them doubles py-spy's cost
+            options += " --subprocesses"
         self._child = Child([self._program, "record", *options.split()], {"RUST_BACKTRACE": "0"})
         self._started_at = time.monotonic()
         self._output = self._errors = ""

@@ -233,7 +233,9 @@ def test_counters_add_up_across_a_rest(native, start, attach, monkeypatch):
 
 
 def test_py_spy_follows_a_worker_process(start, attach):
-    profiler = attach(start([sys.executable, "-c", PYTHON_WITH_WORKER]).pid, python=True)
+    server = psutil.Process(start([sys.executable, "-c", PYTHON_WITH_WORKER]).pid)
+    wait_for(server.children, "its worker")
+    profiler = attach(server.pid, python=True)
     hits = hits_until(profiler, seen("in_worker"))
     assert profiler.read(working=True).tool == "py-spy"
     assert all(0 < time.monotonic() - hit.taken_at < 30 for hit in hits)
@@ -248,6 +250,7 @@ def test_py_spy_says_so_when_the_process_is_not_python(native, start, attach):
 @pytest.mark.parametrize("python", [False, True])
 def test_a_monitor_that_is_killed_leaves_no_process_and_no_file(native, start, python):
     target = start([sys.executable, "-c", PYTHON_WITH_WORKER] if python else native)
+    wait_for(lambda: not python or psutil.Process(target.pid).children(), "its worker")
     process, state, _ = monitor(
         start, target.pid, python=python, wanted="in_worker" if python else "[vdso]"
     )
