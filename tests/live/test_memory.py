@@ -1,6 +1,7 @@
 """The memory model against a real server's log, which the monitor itself is not shown."""
 
 import json
+import os
 import re
 import subprocess
 
@@ -8,11 +9,13 @@ import pytest
 
 from spilltop.diagnosis.text import MIB
 from tests.support.llama_server import wait_for
+from tests.support.nvml_stand_in import NvmlStandIn
 from tests.support.programs import SPILLTOP, software_gpu
 
 
-def spilltop(*words):
-    done = subprocess.run([*SPILLTOP, *map(str, words)], capture_output=True, text=True, timeout=60)
+def spilltop(*words, env=None):
+    command, env = [*SPILLTOP, *map(str, words)], os.environ | (env or {})
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert done.returncode in (0, 1), done.stderr
     return json.loads(done.stdout)
 
@@ -132,3 +135,15 @@ def test_a_restart_with_the_advised_flags_ends_the_offload(start, models, name, 
     # The software GPU would let it overrun, as a real one would not.
     free_mib = int(re.search(r"(\d+) MiB free", after.log.read_text(errors="replace"))[1])
     assert logged_bytes(after, r"Vulkan0 +\w+") < free_mib * MIB
+
+
+def test_a_cpu_only_build_beside_an_idle_gpu_has_fallen_back(serve, models, tmp_path):
+    simulated_gpu = NvmlStandIn(tmp_path / "nvml").env
+
+    def findings(*flags):
+        server = serve("-m", models.tiny, "-c", 512, *flags, build=5649)
+        frame = spilltop("check", "--pid", server.pid, "--for", 2, "--json", env=simulated_gpu)
+        return [f["title"] for f in frame["findings"] if f["id"] == "cpu-fallback"]
+
+    assert findings("-ngl", 99) == ["the model runs on the CPU alone: a CPU-only build"]
+    assert findings("-ngl", 0) == []

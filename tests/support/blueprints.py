@@ -167,7 +167,7 @@ def _latent(rank, rope, key, value, query_rank, dense_blocks):
 # fmt: off
 TINY = Blueprint("tiny", "llama", 4, 256, 512, 4, 2, 64)
 DENSE = Blueprint("dense", "llama", 30, 576, 1536, 9, 3, 64, 49152, 131072, tied=True)
-MOE = Blueprint("moe", "qwen3moe", 8, 512, 512, 8, 2, 64, 4096, 131072, experts=16, experts_used=2)
+MOE = Blueprint("moe", "llama", 8, 512, 512, 8, 2, 64, 4096, 131072, experts=16, experts_used=2)
 SLIDING = Blueprint(
     "sliding", "gemma3", 12, 512, 1024, 4, 2, 128, 4096,
     extra={"attention.sliding_window": 512},
