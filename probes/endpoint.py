@@ -2,13 +2,15 @@
 
 import ipaddress
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 import psutil
 
+from spilltop.probes.privilege import rerun_as_root
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.system.image import open_files
+from spilltop.probes.system.network import bridged_address, may_enter_network
 from spilltop.probes.system.sockets import Listener, listeners
 from spilltop.probes.unavailable import Unavailable
 
@@ -22,6 +24,8 @@ class Endpoint:
     prefix: str = ""
     secure: bool = False
     socket_path: str | None = None
+    network_pid: int | None = None
+    """The process in whose network the address holds, if not in ours."""
 
     @property
     def address(self) -> str:
@@ -30,9 +34,12 @@ class Endpoint:
         return self.host if self.socket_path else f"{host}:{self.port}"
 
     @property
+    def authority(self) -> str:
+        return "localhost" if self.socket_path else self.address
+
+    @property
     def url(self) -> str:
-        place = "localhost" if self.socket_path else self.address
-        return f"{'https' if self.secure else 'http'}://{place}{self.prefix}"
+        return f"{'https' if self.secure else 'http'}://{self.authority}{self.prefix}"
 
     @property
     def is_loopback(self) -> bool:
@@ -46,16 +53,20 @@ class Endpoint:
 
 def parse_url(text: str) -> Endpoint:
     """Raises ValueError, which says what is wrong. An OpenAI client's `/v1` ending is dropped."""
-    parts = urlsplit(text if "://" in text else f"http://{text}")
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:  # its text could quote a password
+        raise ValueError("its host or port is malformed") from None
     if parts.scheme not in ("http", "https"):
         raise ValueError("it must begin with http:// or https://")
     if parts.username or parts.password:
         raise ValueError("pass a key with --api-key, not in the URL")
-    if not parts.hostname or not text.isprintable() or " " in text:
+    if not host or not text.isprintable() or " " in text + host:
         raise ValueError("it names no host")
     secure = parts.scheme == "https"
     prefix = parts.path.rstrip("/").removesuffix("/v1")
-    return Endpoint(parts.hostname, parts.port or (443 if secure else 80), prefix, secure)
+    return Endpoint(host, port or (443 if secure else 80), prefix, secure)
 
 
 def find_endpoint(launch: Launch, default_ports: Collection[int]) -> Endpoint | None:
@@ -65,16 +76,21 @@ def find_endpoint(launch: Launch, default_ports: Collection[int]) -> Endpoint | 
         return None
     prefix, secure = flags.get("--api-prefix", "").rstrip("/"), "--ssl-cert-file" in flags
     if (path := flags.get("--host", "")).endswith(".sock"):
-        within = "root" if path.startswith("/") else "cwd/"
-        reachable = f"/proc/{pid}/{within}{path}" if open_files(pid) else path
-        return Endpoint(path, 0, prefix, secure, socket_path=reachable)
+        return Endpoint(path, 0, prefix, secure, socket_path=_socket_path(launch, pid, path))
     listener = find_listener(launch, default_ports)
     if listener is None:
         return None
-    if psutil.LINUX and listener not in listeners():
-        # The same port on our own loopback would be some other program's.
-        raise Unavailable("missing", "the server listens in another network namespace")
-    return Endpoint(_LOOPBACK_FOR.get(listener.host, listener.host), listener.port, prefix, secure)
+    endpoint = Endpoint(
+        _LOOPBACK_FOR.get(listener.host, listener.host), listener.port, prefix, secure
+    )
+    if is_in_our_network(listener):
+        return endpoint
+    # The same port on our own loopback would be some other program's.
+    if may_enter_network(pid):
+        return replace(endpoint, network_pid=pid)
+    if (address := bridged_address(pid)) and accepts(listener.host, address):
+        return replace(endpoint, host=address)
+    raise Unavailable("denied", "the server listens only inside its container", rerun_as_root())
 
 
 def find_listener(launch: Launch, default_ports: Collection[int]) -> Listener | None:
@@ -87,6 +103,25 @@ def find_listener(launch: Launch, default_ports: Collection[int]) -> Listener | 
     except psutil.Error:
         return None
     return min(candidates, key=lambda found: (found.port not in ports, found.port), default=None)
+
+
+def is_in_our_network(listener: Listener) -> bool:
+    return not psutil.LINUX or listener in listeners()
+
+
+def accepts(bound_host: str, host: str) -> bool:
+    """Whether a socket bound to the first is reached at the second, an address of its machine."""
+    if host.endswith("localhost") or host in _LOOPBACK_FOR:
+        return any(accepts(bound_host, loopback) for loopback in _LOOPBACK_FOR.values())
+    return bound_host in (host, "::") or (bound_host == "0.0.0.0" and ":" not in host)
+
+
+def _socket_path(launch: Launch, pid: int, path: str) -> str:
+    if open_files(pid):
+        return f"/proc/{pid}/{'root' if path.startswith('/') else 'cwd/'}{path}"
+    if path.startswith("/") and launch.supervisor != "container":
+        return path
+    raise Unavailable("denied", f"{path} is in a directory that we may not see", rerun_as_root())
 
 
 def _listeners_of(process: psutil.Process, likely_ports: Collection[int]) -> list[Listener]:

@@ -14,7 +14,7 @@ def read_bytes(path: Path | str) -> bytes | None:
             return b"".join(iter(lambda: os.read(descriptor, _CHUNK_BYTES), b""))
         finally:
             os.close(descriptor)
-    except OSError:
+    except (OSError, ValueError):  # the second is a path with a zero byte in it
         return None
 
 

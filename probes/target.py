@@ -5,10 +5,11 @@ import os
 import psutil
 
 from spilltop.probes.discovery import Discovery, Found, identify, without_busy_managers
-from spilltop.probes.endpoint import Endpoint, find_listener
+from spilltop.probes.endpoint import Endpoint, accepts, find_listener, is_in_our_network
 from spilltop.probes.http import Http
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.servers import KINDS
+from spilltop.probes.system.network import bridged_address, docker_forwards, own_addresses
 from spilltop.probes.system.process import read_stat
 from spilltop.probes.unavailable import Unavailable
 
@@ -40,6 +41,8 @@ class ProcessTarget(Target):
         super().__init__()
         self._named = named
         self._port = _port(named)
+        self._other_containers: set[int | None] = set()
+        """Every container has port numbers of its own, so these may use the same one."""
 
     def scan(self) -> list[Found]:
         everything = self._discovery.scan()
@@ -50,6 +53,9 @@ class ProcessTarget(Target):
                 return []
             self._named = successor
         pid = self._named.launch.pid
+        self._other_containers = {
+            found.launch.pid for found in everything if found.launch.supervisor == "container"
+        }
         chosen = [found for found in everything if pid in (found.launch.pid, *found.ancestors)]
         if chosen and chosen[0].launch.pid == pid:  # it may have been a shell that has since exec'd
             self._named = chosen[0]
@@ -64,7 +70,7 @@ class ProcessTarget(Target):
             return False
         if self._named.manager:
             return new.manager_pid == old.manager_pid
-        if new.manager_pid:
+        if new.manager_pid or new.pid in self._other_containers:
             return False
         if self._port is not None:
             return _port(found) == self._port
@@ -104,20 +110,32 @@ def by_pid(pid: int) -> Target:
 
 
 def by_url(endpoint: Endpoint, key: str | None) -> Target:
-    """A loopback port that no known server holds is a tunnel, and its far end is remote."""
-    if endpoint.is_loopback:
-        for found in Discovery().scan():
-            listener = find_listener(found.launch, found.kind.default_ports)
-            if listener and listener.port == endpoint.port and _serves(listener.host, endpoint):
-                return ProcessTarget(found)
+    """A local port that no known server holds is a tunnel, and its far end is remote."""
+    for found in Discovery().scan():
+        if _answers_at(found, endpoint):
+            return ProcessTarget(found)
     return RemoteTarget(endpoint, key)
 
 
-def _serves(bound_host: str, endpoint: Endpoint) -> bool:
-    named = endpoint.host.endswith("localhost") or endpoint.host == "0.0.0.0"
-    return bound_host in (endpoint.host, "0.0.0.0", "::") or (
-        named and bound_host in ("127.0.0.1", "::1")
-    )
+def _answers_at(found: Found, endpoint: Endpoint) -> bool:
+    listener = find_listener(found.launch, found.kind.default_ports)
+    if listener is None or found.launch.pid is None:
+        return False
+    is_here = endpoint.is_loopback or endpoint.host in own_addresses()
+    if is_in_our_network(listener):
+        return is_here and listener.port == endpoint.port and accepts(listener.host, endpoint.host)
+    destinations = _published(endpoint) if is_here else [(endpoint.host, str(endpoint.port))]
+    return (bridged_address(found.launch.pid), str(listener.port)) in destinations
+
+
+def _published(endpoint: Endpoint) -> list[tuple[str, str]]:
+    """The address and port of the container to which Docker forwards this port of ours."""
+    return [
+        (forward.get("-container-ip", ""), forward.get("-container-port", ""))
+        for forward in docker_forwards()
+        if (forward.get("-proto"), forward.get("-host-port")) == ("tcp", str(endpoint.port))
+        and accepts(forward.get("-host-ip", ""), endpoint.host)
+    ]
 
 
 def _port(found: Found) -> int | None:

@@ -1,8 +1,11 @@
 """llama.cpp's server: old builds and new, routers, forks and renamed copies."""
 
+import re
+
 from msgspec import Struct
 
 from spilltop.probes.endpoint import find_listener
+from spilltop.probes.files import read_counters
 from spilltop.probes.http import Http
 from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
 from spilltop.probes.readings.sample import Launch
@@ -11,6 +14,7 @@ from spilltop.probes.servers.base import Candidate, Conversation, Count, ServerK
 from spilltop.probes.servers.exposition import read_metrics, whole
 from spilltop.probes.servers.llama_flags import parse_flags
 from spilltop.probes.system.image import read_image
+from spilltop.probes.unavailable import Unavailable
 
 DEFAULT_PORTS = (8080, 9931)
 LONGEST_BATCH_S = 1800.0  # older builds answer between batches, however long one takes
@@ -19,6 +23,7 @@ SLEEP_CHECK_S = 1.0
 _REFUSED = (401, 403)
 _NOT_OFFERED = (404, 501)
 _MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo")
+_NO_SERVER = re.compile(r"python|llama-(cli|mtmd-cli|completion|run|bench|perplexity|imatrix)")
 _COUNTERS = {
     "prefilled_tokens": "llamacpp:prompt_tokens_total",
     "prefill_s": "llamacpp:prompt_seconds_total",
@@ -82,8 +87,10 @@ class LlamaConversation(Conversation):
         props = reply.json(_Props)
         if props.role == "router":  # its /slots would load a model
             return "empty", Props(version=props.build_info)
-        self._slots &= props.endpoint_slots is not False
-        self._metrics &= props.endpoint_metrics is not False
+        if props.endpoint_slots is not None:
+            self._slots = props.endpoint_slots
+        if props.endpoint_metrics is not None:
+            self._metrics = props.endpoint_metrics
         self.pollable = self._slots or self._metrics
         # Builds that can sleep do not log /props.
         may_sleep = "--sleep-idle-seconds" in self.launch.flags or self.launch.pid is None
@@ -105,6 +112,8 @@ class LlamaConversation(Conversation):
         )
         totals = self._read_totals() if self._metrics and not in_prefill else None
         self.pollable = self._slots or self._metrics
+        if self.pollable and slots is None and totals is None:
+            raise Unavailable("failed", "/metrics did not answer with llama-server's metrics")
         return Work(slots, totals) if self.pollable else None
 
     def statuses(self) -> tuple[SourceStatus, ...]:
@@ -171,7 +180,7 @@ def _recognises(candidate: Candidate) -> bool:
     program, arguments = candidate.program, candidate.argv[1:]
     if program == "llama-server" or (program == "llama" and arguments[:1] == ["serve"]):
         return not {"-h", "--help", "--version", "--list-devices"} & set(arguments)
-    if program.startswith("python") or not (
+    if _NO_SERVER.match(program) or not (
         any(flag in arguments for flag in _MODEL_FLAGS)
         or any(name.startswith("LLAMA_ARG_") for name in candidate.environment or ())
     ):
@@ -181,12 +190,18 @@ def _recognises(candidate: Candidate) -> bool:
     if image := read_image(candidate.pid):
         has_model = bool(image.ranges) or any("llama" in name for name in image.libraries)
     else:
-        has_model = flags.get("--model", "").endswith(".gguf") or "--hf-repo" in flags
-        has_model &= arguments[0].startswith("-")
+        names_model = flags.get("--model", "").endswith(".gguf") or "--hf-repo" in flags
+        has_model = names_model and not _is_wrapper(candidate)
     return has_model and (
         flags.get("--host", "").endswith(".sock")
         or find_listener(Launch("llama.cpp", candidate.pid, flags=flags), DEFAULT_PORTS) is not None
     )
+
+
+def _is_wrapper(candidate: Candidate) -> bool:
+    """sudo and timeout wait on one thread, and `docker run` does not begin with a flag."""
+    threads = read_counters(f"/proc/{candidate.pid}/status", "Threads").get("Threads")
+    return threads == 1 or not all(word.startswith("-") for word in candidate.argv[1:2])
 
 
 def _flags(candidate: Candidate) -> dict[str, str]:

@@ -73,7 +73,8 @@ def parse_flags(arguments: Sequence[str], environment: Mapping[str, str] | None)
         elif word in _VALUE_NAMES and words:
             _set_value(flags, _VALUE_NAMES[word], words.pop())
         elif _SECRET_FLAG.search(word):
-            if following not in _VALUE_NAMES and following not in _SWITCH_NAMES and words:
+            # It may be a switch, such as --verbose-prompt, and then the next word is a flag.
+            if words and (equals or word.endswith("key")):
                 words.pop()
         elif _OTHER_FLAG.fullmatch(word) and _NUMBER.fullmatch(following):
             flags[word] = words.pop()  # a fork's own setting, such as `-amb 512`

@@ -1,6 +1,6 @@
 """A process's cgroup: its pressure, its paging and the tightest limits above it. v1, v2 or both."""
 
-from collections.abc import Iterator
+import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class _Mount(NamedTuple):
 class CgroupProbe:
     def __init__(self, pid: int, root: str = "") -> None:
         self._membership_file = f"{root}/proc/{pid}/cgroup"
-        self._mounts = list(_read_mounts(root))
+        self._mounts = _read_mounts(root)
         self._membership = ""
         self._folders: dict[str, list[str]] = {}
 
@@ -66,12 +66,21 @@ def parse_membership(text: str) -> dict[str, str]:
     return {name: row[2] for row in rows if len(row) == 3 for name in row[1].split(",")}
 
 
-def _read_mounts(root: str) -> Iterator[_Mount]:
+def _read_mounts(root: str) -> list[_Mount]:
+    mounts = {}  # a later mount hides an earlier one in the same place
     for line in read_text(f"{root}/proc/self/mountinfo").splitlines():
         place, _, filesystem = (part.split() for part in line.partition(" - "))
         if len(place) > 4 and len(filesystem) > 2 and filesystem[0] in ("cgroup", "cgroup2"):
             names = filesystem[2].split(",") if filesystem[0] == "cgroup" else [UNIFIED]
-            yield _Mount(frozenset(names), place[3], root + place[4])
+            mounts[place[4]] = _Mount(
+                frozenset(names), _unescaped(place[3]), root + _unescaped(place[4])
+            )
+    return list(mounts.values())
+
+
+def _unescaped(path: str) -> str:
+    """mountinfo writes a space, or the backslash in a systemd unit's name, in octal."""
+    return re.sub(r"\\([01][0-7]{2})", lambda code: chr(int(code[1], 8)), path)
 
 
 def _read_paging(folder: str) -> Paging:

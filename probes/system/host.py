@@ -69,6 +69,8 @@ class HostProbe:
 def pressure_status(host: Host) -> SourceStatus:
     if host.pressure:
         return SourceStatus("pressure", "ok", "/proc/pressure")
+    if not psutil.LINUX:
+        return SourceStatus("pressure", "missing", "only Linux reports pressure")
     detail = "this kernel has no PSI; thrashing is judged by faults and swap alone"
     return SourceStatus("pressure", "missing", detail, "boot Linux 4.20 or newer with psi=1")
 

@@ -25,7 +25,7 @@ class Listener(NamedTuple):
 
 def listeners(pid: int | str = "self", root: str = "") -> list[Listener]:
     return [
-        Listener(_host(host), int(port, 16), int(uid), int(inode))
+        Listener(parse_address(host), int(port, 16), int(uid), int(inode))
         for host, port, state, uid, inode in _rows(pid, root)
         if state == _LISTENING and len(host) in (8, 32)
     ]
@@ -36,12 +36,12 @@ def count_connections(pid: int, port: int, root: str = "") -> int:
     return sum(row[1:3] == wanted for row in _rows(pid, root))
 
 
-def _rows(pid: int | str, root: str) -> Iterator[tuple[str, ...]]:
-    for table in ("tcp", "tcp6"):
-        yield from _TCP_ROW.findall(read_text(f"{root}/proc/{pid}/net/{table}"))
-
-
-def _host(digits: str) -> str:
+def parse_address(digits: str) -> str:
     """The kernel prints an address as 32-bit words in its own byte order."""
     words = (int(digits[at : at + 8], 16) for at in range(0, len(digits), 8))
     return str(ipaddress.ip_address(b"".join(word.to_bytes(4, sys.byteorder) for word in words)))
+
+
+def _rows(pid: int | str, root: str) -> Iterator[tuple[str, ...]]:
+    for table in ("tcp", "tcp6"):
+        yield from _TCP_ROW.findall(read_text(f"{root}/proc/{pid}/net/{table}"))
