@@ -75,7 +75,7 @@ class Monitor(App[None], inherit_bindings=False):
         self._save_recording, self._save_report = save_recording, save_report
         offered = {"w save": save_recording, "m report": save_report}
         self._captions = Captions(banner, save_keys=tuple(k for k in offered if offered[k]))
-        self._canvas = Canvas(unicode=speaks_unicode())
+        self._canvas = Canvas(self._write, unicode=speaks_unicode(), colour=not self.no_color)
         self._viewer = Viewer()
         self._viewer_lock = threading.Lock()
         self._received_at = self._noticed_at = time.monotonic()
@@ -90,7 +90,7 @@ class Monitor(App[None], inherit_bindings=False):
         self.set_interval(_SILENCE_CHECK_S, self._check_captions)
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self._draw)
+        self.call_after_refresh(self._draw, afresh=True)
 
     def on_key(self, event: events.Key) -> None:
         event.prevent_default()
@@ -109,7 +109,7 @@ class Monitor(App[None], inherit_bindings=False):
             self._save(self._save_recording)
         elif key == "m" and self._save_report and scene:
             self._save(partial(self._save_report, scene.frame))
-        self._draw()
+        self._draw(afresh=key == "ctrl+l")
 
     def soon(self, action: Callable[[], object]) -> None:
         """Runs it on the screen's thread, unless the screen has closed."""
@@ -141,12 +141,16 @@ class Monitor(App[None], inherit_bindings=False):
             self._ended = True
             self.soon(self._draw)
 
-    def _draw(self) -> None:
+    def _draw(self, afresh: bool = False) -> None:
         self._draw_due = False
         self._captions.status = self._status()
         with self._viewer_lock:
             rows = screen_rows(self._viewer, self._captions, *self.size)
-        self._canvas.show(rows)
+        self._canvas.show(rows, self.size.width, afresh=afresh)
+
+    def _write(self, codes: str) -> None:
+        if self._driver:
+            self._driver.write(codes)
 
     def _status(self) -> str:
         if self._ended:

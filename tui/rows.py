@@ -17,12 +17,18 @@ MARGIN: Span = (" ", PLAIN)
 DOT: Span = (" · ", FAINT)
 GAP: Span = ("  ", PLAIN)
 
+_UNUSUAL = re.compile("[^ -~°·×–…›←-↓─-●]")
 # For wrapping, these are one word: a short command, a flag with its value, a figure with its unit.
 _WORD = re.compile(r"`[^`]{,30}`\S*|-[\w-]+ \d\S*|\S*\d (?:[GM]i?B|s\b|tok/s)\S*|\S+")
 
 
+def is_narrow(text: str) -> bool:
+    """Whether each character surely takes one cell, as all those that the screen draws with do."""
+    return text.isascii() or not _UNUSUAL.search(text)
+
+
 def cells(text: str) -> int:
-    return len(text) if text.isascii() else cell_len(plain(text))
+    return len(text) if is_narrow(text) else cell_len(plain(text))
 
 
 def length(row: Row) -> int:

@@ -7,9 +7,13 @@ import signal
 import sys
 import termios
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
+from rich.console import Console
+from rich.style import Style
+from rich.text import Text
 
 from tests.support.llama_server import LlamaServer, wait_for
 from tests.support.programs import SPILLTOP
@@ -70,6 +74,17 @@ def play(run):
 def screen_process(pane):
     (process,) = psutil.Process(pane.pid).children()
     return process
+
+
+def cells_of(pane):
+    """The text, and the style of each character that shows."""
+    spans = Text.from_ansi(pane.dump()).render(Console())
+    looks = [(style or Style(), text) for text, style, _ in spans]
+    return pane.text(), [
+        (character, style.color and style.color.number, style.bold, style.dim, style.reverse)
+        for style, text in looks
+        for character in "".join(text.split())
+    ]
 
 
 def is_gone(process):
@@ -146,6 +161,21 @@ def test_colours_are_the_terminals_own_and_no_color_removes_them(play, no_color)
     pane.wait_for("ENDED", "THRASHING")
     assert bool(COLOUR.search(pane.dump())) == (no_color is None)
     assert not re.search(r"\[[34]8;|\[4[0-7]m", pane.dump())
+
+
+def test_patched_cells_add_up_to_the_picture_that_a_full_repaint_gives(play):
+    pane = play(
+        "wide = [frame(120 + n, servers=(server(model='模型' * (n % 3)),)) for n in range(5)]\n"
+        "show(time.sleep(0.01) or each for each in [*story(), *wide])"
+    )
+    pane.wait_for("ENDED")
+    pane.press("s", "Escape", "[", "-", "Home")
+    pane.wait_for("PAUSED", "HEALTHY")
+    patched = cells_of(pane)
+    Path(pane.ask("pane_tty")).write_text("\x1b[2J")
+    wait_for(lambda: not pane.text().strip(), "a blank pane")
+    pane.press("C-l")
+    wait_for(lambda: cells_of(pane) == patched, "the same picture", 15)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, "closed pane"])
