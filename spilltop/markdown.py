@@ -64,7 +64,6 @@ def _evidence(lines: Iterable[str], fix: str) -> str:
 def _server(server: ServerFrame) -> Iterator[str]:
     yield f"### Server: {server.kind}" + (f", pid {server.pid}" if server.pid else "")
     memory, cpu = server.memory, server.cpu
-    estimate = " (estimate)" if memory.estimate else ""
     yield _facts(
         "Fact",
         {
@@ -74,8 +73,8 @@ def _server(server: ServerFrame) -> Iterator[str]:
             "Flags": _flags(server.flags),
             "Context": _known(("{:,} tokens", server.context_tokens), ("slots: {}", server.slots)),
             "Placement": _placement(server.placement) if server.placement else UNKNOWN,
-            "VRAM": _usage(memory.vram) + estimate if memory.vram else "",
-            "RAM": _usage(memory.ram) + estimate if memory.ram else "",
+            "VRAM": _usage(memory.vram, memory.estimate),
+            "RAM": _usage(memory.ram, memory.estimate),
             "Memory held": _known(
                 ("{} of VRAM", _size(memory.vram_held_bytes)),
                 ("{} resident", _size(memory.resident_bytes)),
@@ -104,7 +103,8 @@ def _server(server: ServerFrame) -> Iterator[str]:
     )
     yield from _section("#### Latest requests", _requests(server.requests[-REQUESTS_SHOWN:]))
     for phase, profile in server.profiles.items():
-        yield from _hotspots(phase, profile)
+        if phase != "unknown" or len(server.profiles) == 1:
+            yield from _hotspots(phase, profile)
     if server.comparison:
         yield from _section("#### Since the restart", _comparison(server.comparison))
 
@@ -126,9 +126,11 @@ def _placement(placement: Placement) -> str:
     return f"{facts} ({'estimate, ' if placement.estimate else ''}from: {placement.source})"
 
 
-def _usage(usage: Usage) -> str:
+def _usage(usage: Usage | None, estimate: bool) -> str:
+    if not usage or not usage.total_bytes:
+        return ""
     weights, kv, compute = map(text.size, (usage.weight_bytes, usage.kv_bytes, usage.compute_bytes))
-    return f"weights {weights}, KV {kv}, compute {compute}"
+    return f"weights {weights}, KV {kv}, compute {compute}" + (" (estimate)" if estimate else "")
 
 
 def _speed(now: float | None, recent: float | None) -> str:

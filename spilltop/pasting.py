@@ -29,6 +29,8 @@ _NAME = r"""[^/\\\s'":,;]+"""
 _USUAL_HOMES = rf"(?:/var)?/home/{_NAME}|[/\\]Users[/\\]{_NAME}|(?<![\w/])(?:/root|~{_NAME}(?=/\w))"
 _USER_MOUNT = re.compile(rf"(?<![\w/])((?:/run)?/media/){_NAME}(?=/)")
 
+_QUOTED_COMMAND = re.compile(r"\(?`[^`]+`[),.;:]*(?!\S)")  # as a fix writes one: a span already
+_WORD = re.compile(rf"{_QUOTED_COMMAND.pattern}|\S+")
 _HARMLESS_WORD = re.compile(r"""[-+("']*[^\W_](?:[^\W_]|[-+.,;%/=()'"×–])*:?|[×–·›/=]""")
 _LINKED_WORD = re.compile(r"www\.|gh-\d|[0-9a-f]{7}", re.IGNORECASE)
 _LIST_MARKER = re.compile(r"\d+[.)]")
@@ -52,11 +54,11 @@ def code(text: str) -> str:
 
 def prose(text: str) -> str:
     """Words that could be markup go in code spans: backslashes do not stop mentions or links."""
-    words = redacted(text).split()
+    words = _WORD.findall(redacted(text))
     if words and _LIST_MARKER.fullmatch(words[0]):
         return _span(" ".join(words))
     runs = ((harmless, " ".join(run)) for harmless, run in groupby(words, _is_harmless))
-    return " ".join(run if harmless else _span(run) for harmless, run in runs)
+    return " ".join(run if harmless else _span_before_comma(run) for harmless, run in runs)
 
 
 def table_row(cells: list[str]) -> str:
@@ -66,7 +68,13 @@ def table_row(cells: list[str]) -> str:
 
 
 def _is_harmless(word: str) -> bool:
+    if _QUOTED_COMMAND.fullmatch(word):
+        return True
     return bool(_HARMLESS_WORD.fullmatch(word)) and not _LINKED_WORD.search(word)
+
+
+def _span_before_comma(text: str) -> str:
+    return _span(text[:-1]) + text[-1] if text.endswith((",", ";")) else _span(text)
 
 
 def _span(text: str) -> str:

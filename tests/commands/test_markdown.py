@@ -126,7 +126,7 @@ def test_a_flag_that_names_a_secret_loses_its_value():
 MARKUP = [
     *"`|\\*_~[]()<>!#@&$:-+=. \n\r\x1b\u202ea1",
     *("```", "<img src=x>", "<!--", "@everyone", "#12", "GH-12", "www.a.org", "https://a.org"),
-    *("[a](b)", ":smile:", "&lt;", "1. ", "a@b.org", "a1b2c3d4e", "\\|"),
+    *("[a](b)", ":smile:", "&lt;", "1. ", "a@b.org", "a1b2c3d4e", "`@a b`", "\\|"),
 ]
 
 
@@ -142,6 +142,11 @@ def test_outside_text_stays_text(outside):
     assert markup == structure(report(full_frame()))[0]
     assert not re.search(r"[@#$`<&]|GH-|:smile:|a1b2c3d", words)
     assert written.replace("\n", "").isprintable()
+
+
+def test_a_command_in_a_fix_keeps_its_own_code_span():
+    fix = "run `sudo systemctl edit @a`, or set A_B=1, then restart"
+    assert pasting.prose(fix) == "run `sudo systemctl edit @a`, or set `A_B=1`, then restart"
 
 
 def test_a_very_long_name_is_cut():
