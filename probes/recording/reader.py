@@ -103,7 +103,8 @@ def _check_numbers(values: Iterable[object]) -> None:
             if value and not MIN_NUMBER <= abs(value) <= MAX_NUMBER:
                 raise ValueError(f"no reading can be {value}")
         elif isinstance(value, dict):
-            _check_numbers(value.values())
+            # A model's parameters are whatever its file says, in a live run too.
+            _check_numbers(part for name, part in value.items() if name != "parameters")
         elif isinstance(value, list):
             _check_numbers(value)
 

@@ -73,7 +73,7 @@ def test_samples_come_back_exactly(path, recorded):
     assert is_recording(path)
 
 
-numbers = st.floats(1e-9, 1e15) | st.integers(-(2**63), 2**64 - 1)
+numbers = st.floats(allow_nan=False, allow_infinity=False) | st.integers(-(2**63), 2**64 - 1)
 words = st.text('a"\\\n\0é🦙', max_size=3)
 models = st.builds(
     Model, words, parameters=st.dictionaries(words, numbers | words | st.tuples(numbers, numbers))
