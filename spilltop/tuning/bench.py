@@ -19,7 +19,7 @@ from spilltop.probes.children import Child, output_of
 from spilltop.tuning.judge import Candidate, Trial, Workload
 
 REPETITIONS = 3
-MOST_DECODED_TOKENS = 64  # decode is steady, so a longer reply would only take longer to measure
+MOST_DECODED_TOKENS = 32  # decode is steady, so a longer reply would only take longer to measure
 START_TIMEOUT_S = 30.0  # even --help starts the GPU driver
 
 _KEPT_LOG_CHARACTERS = 1 << 16

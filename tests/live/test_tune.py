@@ -9,7 +9,9 @@ import time
 import psutil
 import pytest
 
+from spilltop.cli import main
 from spilltop.diagnosis.memory.settings import Settings
+from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey
 from spilltop.tuning.bench import Bench
 from spilltop.tuning.judge import Candidate, Workload
 from tests.support.llama_server import wait_for
@@ -165,6 +167,21 @@ def test_it_will_not_start_beside_a_running_server(model, serve):
     assert done.returncode == 2
     assert f"(pid {server.pid}) is running" in done.stderr
     assert "--force" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("sm_percent", "context", "message"),
+    [(90, 512, "GPU 0 is 90% busy"), (5, 900_000_000, "so the disk would set the speed")],
+)
+def test_it_will_not_start_on_a_busy_gpu_or_without_the_ram(
+    model, monkeypatch, capsys, sm_percent, context, message
+):
+    gpu = Gpu(Card(0, "nvidia", "A", simulated=True), sm_percent=sm_percent, vram_free_bytes=1)
+    monkeypatch.setattr("spilltop.commands.tune.find_servers", list)
+    monkeypatch.setattr("spilltop.commands.tune.survey_once", lambda: GpuSurvey((gpu,)))
+    options = ["--llama-bench", llama("llama-bench"), "--vram", "0", "-c", str(context)]
+    assert main(["tune", str(model), *options, "--budget", "0.01"]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
