@@ -34,7 +34,8 @@ def is_busy(server: Server, cpu: CpuUse, gpus: Sequence[Gpu]) -> bool | None:
 
 def infer(server: Server, gpus: Sequence[Gpu]) -> tuple[Phase, PhaseSource | None]:
     """The phase of a server that is known to be busy."""
-    if server.profile and (phase := infer_phase(server.profile.hits)):
+    profile = server.native_profile or server.profile
+    if profile and (phase := infer_phase(profile.hits)):
         return phase, "symbols"
     gpu = max(gpus, key=lambda gpu: gpu.sm_percent or 0, default=None)
     if gpu is None or gpu.card.unified or (sm := gpu.sm_percent or 0) < BUSY_SM_PERCENT:

@@ -1,15 +1,15 @@
 """Says what a server is doing and how fast, from the best source that it offers."""
 
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from spilltop.diagnosis.frame import WORKING, CpuUse, Phase, PhaseSource
+from spilltop.diagnosis.activity import Activity
+from spilltop.diagnosis.counted_phase import TotalsPhase, WrittenTokens
+from spilltop.diagnosis.frame import WORKING, CpuUse, Phase
 from spilltop.diagnosis.inference import infer, is_busy
-from spilltop.diagnosis.rates import rate
 from spilltop.diagnosis.requests import Flight, RequestLedger
 from spilltop.diagnosis.timeline import PhaseTimeline
-from spilltop.probes.readings.api import Api, Poll, Totals
+from spilltop.probes.readings.api import Api, Poll
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.sample import Sample, Server
 
@@ -19,23 +19,6 @@ HELD_POLL_TOKENS = 3
 STALLED_AFTER_S = 3.0
 STALLED_CPUS = 0.02
 STALE_SPEED_S = 3.0
-COUNTER_SPAN_S = 2.0
-DECODE_WRITES_PER_S = 1.5  # Ollama's runner writes once a token, and never in prefill
-
-INFERRED_SOURCES: frozenset[PhaseSource] = frozenset({"writes", "symbols", "gpu"})
-
-
-@dataclass(frozen=True)
-class Activity:
-    phase: Phase
-    source: PhaseSource | None = None
-    busy: bool = False
-    """Work of an unknown phase is still work."""
-    decode_tokens_per_s: float | None = None
-    prefill_tokens_per_s: float | None = None
-    prefill_progress: float | None = None
-    prefill_left_s: float | None = None
-    decode_held_s: float = 0.0
 
 
 class PhaseDetector:
@@ -43,10 +26,11 @@ class PhaseDetector:
         self.ledger = RequestLedger(now)
         self.timeline = PhaseTimeline()
         self.poll: Poll | None = None
-        self._totals: deque[tuple[float, Totals]] = deque()
-        self._writes: deque[tuple[float, int]] = deque()
+        self._totals = TotalsPhase()
+        self._writes = WrittenTokens()
         self._stirred_at = now
-        self._held_poll: tuple[float, Phase] | None = None
+        self._held_phases: dict[float, Phase] = {}
+        """What the poll sent at that time was judged to wait behind."""
 
     def update(
         self, sample: Sample, server: Server, cpu: CpuUse, gpus: Sequence[Gpu], interval_s: float
@@ -72,25 +56,18 @@ class PhaseDetector:
 
     def _read_poll(self, poll: Poll, clock_offset_s: float) -> None:
         if self._is_held(poll.answered_at - poll.asked_at):
-            judged = self._held_poll and self._held_poll[0] == poll.asked_at
-            self.timeline.mark(
-                poll.asked_at, self._held_poll[1] if judged and self._held_poll else "prefill"
-            )
+            self.timeline.mark(poll.asked_at, self._held_phases.get(poll.asked_at, "prefill"))
         self.ledger.read_poll(poll, clock_offset_s)
         self.poll = poll
         if poll.totals:
-            if not poll.totals.running:
-                self._totals.clear()
-            self._totals.append((poll.answered_at, poll.totals))
-            while len(self._totals) > 2 and poll.answered_at - self._totals[1][0] >= COUNTER_SPAN_S:
-                self._totals.popleft()
+            self._totals.add(poll.answered_at, poll.totals)
         self.timeline.mark(poll.answered_at, self._last_answer(poll.answered_at).phase)
 
     def _reported(self, api: Api, now: float) -> Activity:
         activity = self._last_answer(now)
         if api.pending_at is not None and self._is_held(now - api.pending_at):
             activity = self._behind_held_poll(activity, api, now)
-            self._held_poll = (api.pending_at, activity.phase)
+            self._held_phases = {api.pending_at: activity.phase}
             self.timeline.mark(api.pending_at, activity.phase)
         elif not activity.busy and api.pending_at is None:
             self.timeline.mark(now, "idle")
@@ -124,35 +101,26 @@ class PhaseDetector:
             return Activity("idle", "process")  # polls begin only once the process stirs
         if self.poll.slots is not None:
             return _from_slots(self.ledger.active, now)
-        return _from_totals(self._totals)
+        return self._totals.activity()
 
     def _inferred(
         self, server: Server, gpus: Sequence[Gpu], busy: bool | None, now: float
     ) -> Activity:
-        tokens_per_s = self._tokens_written_per_s(server, now)
-        if tokens_per_s is not None and tokens_per_s >= DECODE_WRITES_PER_S:
-            return Activity("decode", "writes", True, decode_tokens_per_s=tokens_per_s)
+        calls = server.process.write_calls if server.process else None
+        launch = server.launch
+        counted = calls is not None and launch.kind == "ollama" and launch.program != "llama-server"
+        if counted:
+            self._writes.add(now, calls or 0)
+            if self._writes.decoding:
+                return Activity("decode", "writes", True, self._writes.tokens_per_s)
         if busy is None:
             return Activity("unknown")
         if not busy:
             return Activity("idle", "process" if server.process else "gpu")
-        if tokens_per_s is not None:
+        if counted:
             return Activity("prefill", "writes", busy=True)
         phase, source = infer(server, gpus)
         return Activity(phase, source, busy=True)
-
-    def _tokens_written_per_s(self, server: Server, now: float) -> float | None:
-        calls = server.process.write_calls if server.process else None
-        if calls is None or server.launch.kind != "ollama":
-            return None
-        writes = self._writes
-        if writes and calls - writes[-1][1] < DECODE_WRITES_PER_S * (now - writes[-1][0]):
-            writes.clear()
-        writes.append((now, calls))
-        # The first interval of a run of writes holds some prefill, so it goes as soon as it can.
-        while len(writes) > 2 and (len(writes) == 3 or now - writes[1][0] >= COUNTER_SPAN_S):
-            writes.popleft()
-        return rate(writes[0][1], calls, now - writes[0][0]) or 0.0
 
 
 def _lifecycle(server: Server, api: Api, busy: bool | None) -> Activity | None:
@@ -198,27 +166,6 @@ def _from_slots(active: Sequence[Flight], now: float) -> Activity:
 
 def _held_s(decoding: Sequence[Flight], now: float) -> float:
     return max((now - flight.counts[-1][0] for flight in decoding if flight.counts), default=0.0)
-
-
-def _from_totals(history: Sequence[tuple[float, Totals]]) -> Activity:
-    if not history or not history[-1][1].running:
-        return Activity("idle", "metrics")
-    (first_at, first), (last_at, last) = history[0], history[-1]
-    previous = history[-2][1] if len(history) > 1 else last
-    span_s = last_at - first_at
-    if last.steps is not None:  # llama.cpp: a step gives each running request one token
-        steps_per_s = rate(first.steps, last.steps, span_s) or 0
-        decoding = last.steps - (previous.steps or 0) > 1
-        speed, prefill_speed = steps_per_s * (last.running or 1), None
-    else:
-        decoding = (last.decoded_tokens or 0) > (previous.decoded_tokens or 0)
-        speed = rate(first.decoded_tokens, last.decoded_tokens, span_s) or 0
-        prefill_speed = rate(first.prefilled_tokens, last.prefilled_tokens, span_s) or None
-    if not decoding:
-        return Activity("prefill", "metrics", True, prefill_tokens_per_s=prefill_speed)
-    mixed = (last.running or 0) > 1 and last.prefilled_tokens != previous.prefilled_tokens
-    phase: Phase = "mixed" if mixed else "decode"
-    return Activity(phase, "metrics", True, speed, prefill_speed if mixed else None)
 
 
 def worked_s(seconds_by_phase: dict[Phase, float], *, busy: bool) -> float:

@@ -53,8 +53,11 @@ class RunHistory:
         return run
 
     def loads_by(self, launch: Launch) -> tuple[Run, ...]:
+        """The runs of this server's manager and of all that it has started."""
         manager = launch.manager_pid or launch.pid
-        return tuple(run for run in self._runs if manager and run.launch.manager_pid == manager)
+        if manager is None:
+            return ()
+        return tuple(r for r in self._runs if manager in (r.launch.manager_pid, r.launch.pid))
 
     def record(self, run: Run, frame: ServerFrame, now: float) -> Comparison | None:
         """Note the run's state, and compare it with the run that it replaced."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from spilltop.diagnosis.activity import INFERRED_SOURCES, Activity
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.findings import RAISE_AFTER_S, FindingBoard
 from spilltop.diagnosis.frame import Finding, ServerFrame, WorkPhase
@@ -12,7 +13,7 @@ from spilltop.diagnosis.identity import model_name, request_gaps
 from spilltop.diagnosis.interval import Interval, moment_between
 from spilltop.diagnosis.memory.footprint import FootprintTracker
 from spilltop.diagnosis.moment import ENOUGH_S, Evidence, Moment
-from spilltop.diagnosis.phase import INFERRED_SOURCES, Activity, PhaseDetector, worked_s
+from spilltop.diagnosis.phase import PhaseDetector, worked_s
 from spilltop.diagnosis.rates import rate
 from spilltop.diagnosis.rules.base import Rule
 from spilltop.diagnosis.runs import Run
@@ -152,6 +153,7 @@ class ServerDiagnosis:
         latest = self._detector.ledger.requests[::-1]
         speeds: dict[WorkPhase, float | None] = {
             "prefill": activity.prefill_tokens_per_s
+            or activity.ended_prefill_tokens_per_s
             or next((r.prefill_tokens_per_s for r in latest if r.prefill_tokens_per_s), None),
             "decode": activity.decode_tokens_per_s
             or next((r.decode_tokens_per_s for r in latest if r.decode_tokens_per_s), None),

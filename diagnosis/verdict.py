@@ -26,7 +26,8 @@ def verdict(
 ) -> Verdict:
     bound = _bound(case)
     cause = findings[0] if findings else None
-    if cause is None:
+    # Of the notes, only the best placement that the machine allows says what bounds the speed.
+    if cause is None or (cause.severity == "info" and cause.id != "partial-offload"):
         chosen = bound or _no_work_yet(case)
     else:
         chosen = verdict_of(cause, board.label(cause))

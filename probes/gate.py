@@ -4,13 +4,20 @@ Asking an idle llama-server logs a line, restarts its sleep timer and wakes a sl
 """
 
 import time
+from typing import NamedTuple
 
 from spilltop.probes.system.process import read_stat
 
-# Two clock ticks between checks. A health check or one of our own polls costs far less.
-STIRRING_CPU_S = 0.015
+# An idle server that keeps a connection open uses under 1% of a CPU.
+STIRRING_CPUS = 0.04
 STIRRING_MAJOR_FAULTS = 3
 LONGEST_BACKOFF_S = 8.0
+
+
+class _Reading(NamedTuple):
+    at: float
+    cpu_s: float
+    major_faults: int
 
 
 class Gate:
@@ -20,26 +27,26 @@ class Gate:
         self._pid = pid
         self._backoff_s = 0.0
         self._closed_until = 0.0
-        self._last = read_stat(pid) if pid else None
+        self._last = self._read()
 
     def stirs(self) -> bool:
         """Whether the process has worked since the last call."""
-        before, self._last = self._last, read_stat(self._pid) if self._pid else None
-        if before is None or self._last is None:
+        before, now = self._last, self._read()
+        self._last = now
+        if before is None or now is None:
             return False
-        faults = (self._last.major_faults or 0) - (before.major_faults or 0)
         stirring = (
-            self._last.cpu_s - before.cpu_s >= STIRRING_CPU_S
-            or faults >= STIRRING_MAJOR_FAULTS
+            now.cpu_s - before.cpu_s >= STIRRING_CPUS * (now.at - before.at)
+            or now.major_faults - before.major_faults >= STIRRING_MAJOR_FAULTS
             or self.gpu_busy
         )
         if not stirring:
             self._backoff_s = self._closed_until = 0.0
-        return stirring and time.monotonic() >= self._closed_until
+        return stirring and now.at >= self._closed_until
 
     def settle(self) -> None:
         """What it has done so far is accounted for, and is no sign of a request."""
-        self._last = read_stat(self._pid) if self._pid else None
+        self._last = self._read()
 
     def found_idle(self) -> None:
         """If it stays busy with something that is no request, ask ever more rarely."""
@@ -49,3 +56,19 @@ class Gate:
 
     def found_work(self) -> None:
         self._backoff_s = self._closed_until = 0.0
+
+    def _read(self) -> _Reading | None:
+        stat = read_stat(self._pid) if self._pid else None
+        if self._pid is None or stat is None:
+            return None
+        return _Reading(
+            time.monotonic(), _exact_cpu_s(self._pid) or stat.cpu_s, stat.major_faults or 0
+        )
+
+
+def _exact_cpu_s(pid: int) -> float | None:
+    """/proc counts in steps of 10 ms, too coarse for a quarter of a second."""
+    try:  # Linux's id of a process's CPU clock, as clock_getcpuclockid(3) makes it
+        return time.clock_gettime(~pid << 3 | 2)
+    except OSError:
+        return None

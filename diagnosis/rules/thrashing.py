@@ -165,7 +165,7 @@ def _evidence(case: Case, moment: Moment) -> tuple[str, ...]:
     if _swap_in(moment):
         swap_out = throughput(moment.paging.swap_out_bytes_per_s or 0)
         lines.append(f"swap: {throughput(_swap_in(moment))} in, {swap_out} out")
-    if (share := case.footprint.memory.model_resident_share) is not None and share < 1:
+    if (share := case.footprint.memory.model_resident_share) is not None and share < AT_LIMIT_SHARE:
         lines.append(f"at most {share:.0%} of the mapped model is in RAM")
     if _binding_limit_bytes(moment) and moment.cgroup and (limit := moment.cgroup.memory):
         lines.append(f"{limit.file} is {size(limit.limit_bytes)}")

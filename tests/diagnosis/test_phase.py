@@ -169,8 +169,9 @@ def test_the_servers_own_state_comes_first(state, cpus, phase):
 
 def test_ollamas_writes_are_its_tokens():
     script = Script("ollama", pollable=False)
+    assert script.tick(writes=3).phase == "prefill"
     assert script.tick().phase == "prefill"
-    script.tick(writes=9)
+    assert script.tick(writes=9).phase == "decode"
     server = script.tick(writes=28)
     assert (server.phase, server.decode_tokens_per_s, server.phase_inferred) == ("decode", 28, True)
     assert script.tick(cpus=0).phase == "idle"

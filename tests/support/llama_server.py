@@ -33,8 +33,10 @@ def random_prompt(tokens):
 class LlamaServer:
     """Its output goes to `log`. `wrapper` is a command to run it under, such as taskset."""
 
-    def __init__(self, log, *flags, build=DEFAULT_BUILD, env=None, wrapper=(), binary=None):
-        self.port = free_port()
+    def __init__(
+        self, log, *flags, build=DEFAULT_BUILD, env=None, wrapper=(), binary=None, port=None
+    ):
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = log
         self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=180)

@@ -1,0 +1,38 @@
+"""The monitor must leave the server as it would be without it."""
+
+import time
+
+from tests.support.llama_server import wait_for
+
+
+def test_an_idle_servers_log_stays_quiet(serve, watch, models):
+    server = serve("-m", models.dense, "-c", 1024, "--metrics")
+    written = server.log.stat().st_size
+    watcher = watch("--pid", server.pid, "--interval", 0.25)
+    watcher.until_server(phase="idle")
+    watcher.pass_frames(10)
+    assert server.log.stat().st_size == written
+    server.complete(64, 24)
+    watcher.until(lambda frame: frame["servers"][0]["requests"], "the request")
+    watcher.until_server(phase="idle")
+    time.sleep(1)
+    written = server.log.stat().st_size
+    watcher.pass_frames(10)
+    assert server.log.stat().st_size == written
+
+
+def test_the_server_still_falls_asleep_and_is_not_woken(serve, watch, models):
+    server = serve("-m", models.dense, "-c", 1024, "--metrics", "--sleep-idle-seconds", 2)
+    watcher = watch("--pid", server.pid, "--interval", 0.25)
+    watcher.until_server()
+    server.complete(64, 24)
+    wait_for(lambda: server.client.get("/props").json()["is_sleeping"], "sleep", timeout_s=15)
+    watcher.until_server(phase="sleeping")
+    latecomer = watch("--pid", server.pid, "--interval", 0.25)
+    latecomer.until_server(phase="sleeping")
+    written = server.log.stat().st_size
+    latecomer.pass_frames(10)
+    assert server.client.get("/props").json()["is_sleeping"]
+    assert server.log.stat().st_size == written
+    server.complete(64, 24)
+    assert watcher.until_server(phase="idle")["placement"]["total_layers"] == 31

@@ -1,0 +1,64 @@
+"""Phases and speeds against a real server's own timings. `pytest -s` prints the figures."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.truth import Truth
+
+
+@pytest.fixture
+def watched(serve, watch, models):
+    def start(*flags):
+        # One thread leaves a core to the monitor and the test, so that the speed is steady.
+        server = serve("-m", models.dense, "-c", 8192, "-t", 1, *flags)
+        watcher = watch("--pid", server.pid, "--interval", 0.25)
+        watcher.until_server(phase="idle")
+        return server, watcher, Truth(server)
+
+    return start
+
+
+def assert_phases_right(truth, frames, *expected):
+    settled = truth.settled(frames)
+    wrong = [(phase, server["phase"]) for phase, server in settled if phase != server["phase"]]
+    print(f"phase right in {len(settled) - len(wrong)} of {len(settled)} frames")
+    assert {phase for phase, _ in settled} >= set(expected)
+    assert len(wrong) <= 0.05 * len(settled), wrong
+
+
+def test_phase_and_speed_are_right_on_a_reused_slot_and_nothing_is_flagged(watched):
+    _, watcher, truth = watched("-np", 1)
+    prompt, predict = truth.sizes(prefill_s=2.5, decode_s=6)
+    answers = [truth.complete(prompt, predict) for _ in range(2)]
+    time.sleep(2.5)
+    frames = list(watcher.frames)
+    assert_phases_right(truth, frames, "prefill", "decode", "idle")
+    errors = [truth.live_speed_error(answer, frames) for answer in answers]
+    print("live decode speed off by", ", ".join(f"{error:+.1%}" for error in errors))
+    assert min(map(abs, errors)) < 0.05  # a noisy host can change the true speed within one
+    request = frames[-1]["servers"][0]["requests"][-1]
+    timings = answers[-1].timings
+    assert request["decoded_tokens"] == predict
+    assert request["decode_tokens_per_s"] == pytest.approx(
+        timings["predicted_per_second"], rel=0.05
+    )
+    assert request["first_token_s"] == pytest.approx(timings["prompt_ms"] / 1000, abs=0.6)
+    assert watcher.warnings() <= {"cpu-contention"}  # true, if the host is busy
+
+
+def test_a_prefill_beside_a_decode_is_mixed_and_one_after_it_is_not(watched):
+    _, watcher, truth = watched()
+    prompt, predict = truth.sizes(prefill_s=3.5, decode_s=4)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(truth.complete, 16, predict)
+        watcher.until(lambda frame: frame["servers"][0]["decode_tokens_per_s"], "a decode")
+        time.sleep(1)
+        truth.complete(prompt, 4)
+        first.result()
+    time.sleep(5.5)  # for the second connection to close
+    truth.complete(16, predict)
+    truth.complete(prompt, 4)
+    assert_phases_right(truth, list(watcher.frames), "mixed", "prefill", "decode")
+    assert any(f["id"] == "queueing" for frame in watcher.frames for f in frame["findings"])
