@@ -1,5 +1,6 @@
 """Puts a fix into the settings of the server that the user really runs."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 
@@ -34,19 +35,30 @@ _OLLAMA_NAMES = {
     "--n-gpu-layers": "num_gpu",
     "--threads": "num_thread",
     "--threads-batch": "num_thread",
+    "--top-k": "top_k",
     "--ubatch-size": "num_batch",
 }
 
 _LLAMA_CPP_PYTHON_NAMES = {
     "--batch-size": "--n_batch",
+    "--cache-type-k": "--type_k",
+    "--cache-type-v": "--type_v",
     "--ctx-size": "--n_ctx",
     "--flash-attn": "--flash_attn",
+    "--kv-offload": "--offload_kqv",
     "--main-gpu": "--main_gpu",
     "--n-gpu-layers": "--n_gpu_layers",
+    "--split-mode": "--split_mode",
+    "--tensor-split": "--tensor_split",
     "--threads": "--n_threads",
     "--threads-batch": "--n_threads_batch",
     "--ubatch-size": "--n_ubatch",
 }
+_LLAMA_CPP_PYTHON_VALUES = (
+    {"": "true", "on": "true", "off": "false", "all": "-1"}
+    | {"none": "0", "layer": "1", "row": "2"}
+    | {"f32": "0", "f16": "1", "q4_0": "2", "q4_1": "3", "q5_0": "6", "q5_1": "7", "q8_0": "8"}
+)
 
 
 def arguments(flags: Flags) -> tuple[str, ...]:
@@ -87,6 +99,10 @@ def _ollama(flags: Flags, slots: int) -> str | None:
         values["--ctx-size"] = str(int(flags["--ctx-size"]) // int(flags.get("--parallel", slots)))
     if "--flash-attn" in flags:
         values["--flash-attn"] = "0" if flags["--flash-attn"] == "off" else "1"
+    if any(flags.get(name, "f16") != "f16" for name in ("--cache-type-k", "--cache-type-v")):
+        values["--flash-attn"] = "1"  # without it, Ollama ignores the cache type
+    if "--ubatch-size" in flags:  # it has one batch size, which acts as this one
+        values.pop("--batch-size", None)
     settings = {_OLLAMA_NAMES[name]: value for name, value in values.items()}
     return " ".join(f"{name}={value}" for name, value in settings.items())
 
@@ -94,11 +110,13 @@ def _ollama(flags: Flags, slots: int) -> str | None:
 def _llama_cpp_python(flags: Flags, slots: int) -> str | None:
     if not flags.keys() <= _LLAMA_CPP_PYTHON_NAMES.keys():
         return None
-    words = {"on": "true", "off": "false"}
+    values = dict(flags)
+    if "--ubatch-size" in flags:  # its batch is 512 unless told, and caps the micro-batch
+        values.setdefault("--batch-size", flags["--ubatch-size"])
     return " ".join(
-        f"{_LLAMA_CPP_PYTHON_NAMES[name]} {words.get(value, value)}"
-        for name, value in flags.items()
-    )
+        f"{_LLAMA_CPP_PYTHON_NAMES[name]} {_LLAMA_CPP_PYTHON_VALUES.get(value, value)}"
+        for name, value in values.items()
+    ).replace(",", " ")
 
 
 def _vllm(flags: Flags, slots: int) -> None:
@@ -118,7 +136,9 @@ def _where_in_ollama(advice: str, launch: Launch) -> str:
     places = []
     if "OLLAMA_" in advice:
         if launch.supervisor == "container":
-            places.append("pass variables with `docker run -e`, or under Compose's `environment:`")
+            places.append(
+                "recreate the container with `docker run -e`, or Compose's `environment:`"
+            )
         elif launch.supervisor == "systemd":
             unit = shlex.quote(launch.unit or "ollama")
             places.append(
@@ -127,6 +147,9 @@ def _where_in_ollama(advice: str, launch: Launch) -> str:
             )
         else:
             places.append("export variables before `ollama serve`")
-    if "num_" in advice:
-        places.append("num_* goes in the request's options, or a Modelfile's PARAMETER")
+    if "OLLAMA_CONTEXT_LENGTH" in advice:
+        places.append("a client's or a Modelfile's num_ctx overrides it")
+    if options := dict.fromkeys(re.findall(r"\b(num_[a-z]+|top_k)=", advice)):
+        names = " and ".join(options)
+        places.append(f"set {names} in the request's options, or as a Modelfile's PARAMETER")
     return f" ({'; '.join(places)})" if places else ""

@@ -2,7 +2,7 @@
 
 import re
 
-from spilltop.probes.readings.api import Poll
+from spilltop.probes.readings.api import Api, Poll
 from spilltop.probes.readings.sample import Server
 
 _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
@@ -10,9 +10,12 @@ _FROM_LOG = "start llama-server with -lv 4 and its output in a file or a tmux pa
 
 
 def model_name(server: Server) -> str | None:
-    told = server.api.props.model_name if server.api else None
-    if told and server.launch.kind in ("ollama", "vllm"):
+    api, kind = server.api or Api("ready"), server.launch.kind
+    told = api.props.model_name
+    if told and kind in ("ollama", "vllm"):
         return told
+    if kind == "ollama" and api.state in ("connecting", "loading"):
+        return None  # its name is yet to come, and a run must not begin under another
     if server.model and server.model.name:
         return server.model.name
     path = told or server.launch.flags.get("--model") or server.launch.flags.get("--hf-repo")

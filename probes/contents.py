@@ -1,6 +1,7 @@
 """What a server has loaded: its mappings, and the header of its model."""
 
 import os
+import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,11 +9,13 @@ from msgspec.structs import replace
 from spilltop.probes.files import read_link
 from spilltop.probes.gguf import GgufError, read_model
 from spilltop.probes.privilege import rerun_as_root
-from spilltop.probes.readings.api import Props
+from spilltop.probes.readings.api import ApiState, Props
 from spilltop.probes.readings.model import Image, Model
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceState, SourceStatus
 from spilltop.probes.system.image import read_image
+
+REFRESH_S = 15.0
 
 
 class Contents:
@@ -23,8 +26,18 @@ class Contents:
         self._launch, self._pid = launch, pid
         self._model_path: str | None = None
         self._model_status: SourceStatus | None = None
+        self._seen: tuple[ApiState, Props] | None = None
+        self._refreshed_at = 0.0
 
-    def refresh(self, props: Props) -> None:
+    def follow(self, state: ApiState, props: Props) -> None:
+        """Looks again when the server changes, and now and then unless it is loading."""
+        now = time.monotonic()
+        due = now - self._refreshed_at > REFRESH_S and state != "loading"
+        if due or (state, props) != self._seen:
+            self._seen, self._refreshed_at = (state, props), now
+            self._refresh(props)
+
+    def _refresh(self, props: Props) -> None:
         """Unchanged facts stay the same objects. A header outlives its file."""
         if (image := read_image(self._pid)) != self.image:
             self.image = image

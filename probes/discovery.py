@@ -65,7 +65,7 @@ class Discovery:
             else:
                 self._found.pop(pid, None)
         by_age = sorted(self._found.values(), key=lambda found: found.launch.started_at)
-        return [self._with_manager(found) for found in by_age]
+        return [found for found in map(self._with_manager, by_age) if not _is_helper(found)]
 
     def _due(self, now: float) -> Iterator[int]:
         for pid, (seen_at, looks) in self._young.items():
@@ -77,9 +77,7 @@ class Discovery:
         manager = next((self._found[pid] for pid in found.ancestors if pid in self._found), None)
         if manager is None:
             return found
-        launch = msgspec.structs.replace(
-            found.launch, kind=manager.launch.kind, manager_pid=manager.launch.pid
-        )
+        launch = msgspec.structs.replace(found.launch, manager_pid=manager.launch.pid)
         return replace(found, launch=launch, manager=manager)
 
 
@@ -126,6 +124,13 @@ def identify(pid: int, *, whatever_it_is: bool = False) -> Found | None:
     return Found(
         kind, launch, uid, kind.is_manager(candidate), _is_python(process, candidate), ancestors
     )
+
+
+def _is_helper(found: Found) -> bool:
+    """A forked worker has its server's command line, and Ollama starts runners to list GPUs."""
+    if found.manager is None:
+        return False
+    return found.manager.kind.has_workers or (found.is_manager and found.manager.kind is found.kind)
 
 
 def _still_runs(launch: Launch) -> bool:

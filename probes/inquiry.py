@@ -6,29 +6,29 @@ One thread does it all in order, so a state of `ready` never comes with a mappin
 import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from spilltop.probes.contents import Contents
+from spilltop.probes.contents import REFRESH_S, Contents
 from spilltop.probes.discovery import Found
-from spilltop.probes.endpoint import Endpoint, find_endpoint
+from spilltop.probes.endpoint import Endpoint
 from spilltop.probes.gate import Gate
 from spilltop.probes.http import Http
 from spilltop.probes.readings.api import Api, ApiState, Poll, Props
 from spilltop.probes.readings.model import Image, Model
+from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.servers.base import Conversation
 from spilltop.probes.system.sockets import count_connections
 from spilltop.probes.unavailable import Unavailable
 
 GATE_PERIOD_S = 0.25
-POLL_PERIOD_S = 0.5
 RETRY_S = 0.5
 LONGEST_RETRY_S = 4.0
-REMOTE_IDLE_POLL_S = 1.0
-REFRESH_S = 15.0  # of what is loaded, and only while the server stirs
 HELD_POLL_S = 0.3
 HUNG_POLL_S = 120.0
 _UNREAD_POLLS = 1024
+_UNSETTLED: tuple[str, ...] = ("connecting", "loading", "unreachable")
 
 
 @dataclass(frozen=True)
@@ -42,27 +42,48 @@ class Known:
     statuses: tuple[SourceStatus, ...] = ()
 
 
+class Gates:
+    """One for each of the server's processes, so that a worker that spins cannot mask the rest."""
+
+    def __init__(self, pid: int | None) -> None:
+        self.pids: tuple[int, ...] = (pid,) if pid else ()
+        self.gpu_busy = False
+        self._gates = {pid: Gate(pid) for pid in self.pids}
+
+    def __iter__(self) -> Iterator[Gate]:
+        return iter(self._gates.values())
+
+    def stir(self) -> bool:
+        self._gates = {pid: self._gates.get(pid) or Gate(pid) for pid in self.pids}
+        for gate in self:
+            gate.gpu_busy = self.gpu_busy
+        return sum(gate.stirs() for gate in self) > 0  # every one must take its reading
+
+
 class Inquiry:
-    def __init__(self, found: Found, key: str | None, remote: Endpoint | None) -> None:
+    def __init__(
+        self,
+        found: Found,
+        converse: Callable[[Http, Launch], Conversation],
+        key: str | None,
+        remote: Endpoint | None,
+    ) -> None:
         pid = found.launch.pid
-        self.known = Known("empty" if found.is_manager else "connecting", endpoint=remote)
-        self.gate = Gate(pid)
+        self.known = Known(endpoint=remote)
+        self.gates = Gates(pid)
         self.in_progress = False
-        self._found, self._key, self._remote = found, key, remote
+        self._found, self._converse, self._key, self._remote = found, converse, key, remote
         self._contents = Contents(found.launch, pid) if pid else None
         self._conversation: Conversation | None = None
         self._polls: deque[Poll] = deque(maxlen=_UNREAD_POLLS)
         self._pending_at: float | None = None
         self._clients: tuple[float, int] | None = None
-        self._described_at = self._refreshed_at = float("-inf")
+        self._described_at = float("-inf")
         self._closed = threading.Event()
-        if not found.is_manager:
-            threading.Thread(target=self._run, name=f"server-{pid}", daemon=True).start()
+        threading.Thread(target=self._run, name=f"server-{pid}", daemon=True).start()
 
-    def read(self) -> tuple[Known, Api | None]:
+    def read(self) -> tuple[Known, Api]:
         known, pending_at = self.known, self._pending_at
-        if self._found.kind.converse is None and not self._found.is_manager:
-            return known, None
         polls = tuple(self._polls.popleft() for _ in range(len(self._polls)))
         if pending_at is not None and polls and polls[-1].asked_at >= pending_at:
             pending_at = None  # answered between the two lines above
@@ -90,41 +111,37 @@ class Inquiry:
 
     def _step(self) -> float:
         """Returns how long to rest."""
-        now, state = time.monotonic(), self.known.state
-        if self._found.kind.converse is None:
-            if now - self._refreshed_at > REFRESH_S:
-                self._publish("ready", Props(), ())
-            return REFRESH_S / 5
         conversation = self._conversation or self._connect()
         if conversation is None:
             return RETRY_S
-        if self.in_progress:
-            return self._poll(conversation)
-        stirs = self._remote is not None or self.gate.stirs()
-        check_s = conversation.idle_check_s
-        if state in ("connecting", "loading", "unreachable"):
+        if self.known.state in _UNSETTLED:
             self._describe(conversation)
-            self.gate.settle()
+            for gate in self.gates:
+                gate.settle()
             return GATE_PERIOD_S if self.known.state == "ready" else RETRY_S
+        if self.in_progress or self._worth_polling(conversation):
+            self._poll(conversation)
+        if self.in_progress:
+            return conversation.poll_period_s
+        return 2 * conversation.poll_period_s if self._remote else GATE_PERIOD_S
+
+    def _worth_polling(self, conversation: Conversation) -> bool:
+        state, age_s = self.known.state, time.monotonic() - self._described_at
+        stirs, check_s = self._remote is not None or self.gates.stir(), conversation.idle_check_s
         # Going to sleep stirs the process too, and a poll would wake it. So ask about that first.
-        if (check_s and (stirs or now - self._described_at >= check_s)) or (
-            stirs and now - self._described_at > REFRESH_S
-        ):
+        if (check_s and (stirs or age_s >= check_s)) or (stirs and age_s > REFRESH_S):
             self._describe(conversation)
-        if stirs and state == self.known.state == "ready" and conversation.pollable:
-            return self._poll(conversation)
-        return REMOTE_IDLE_POLL_S if self._remote else GATE_PERIOD_S
+        return stirs and state == self.known.state == "ready" and conversation.pollable
 
     def _connect(self) -> Conversation | None:
-        found = self._found
-        endpoint = self._remote or find_endpoint(found.launch, found.kind.default_ports)
-        if endpoint is None or found.kind.converse is None:
+        endpoint = self._remote or self._found.kind.endpoint(self._found.launch)
+        if endpoint is None:
             waiting = self._status(Unavailable("waiting", "the server does not listen yet"))
             self.known = replace(self.known, statuses=(waiting,))
             return None
         self.known = replace(self.known, endpoint=endpoint)
         http = Http(endpoint, self._key, local=self._remote is None)
-        self._conversation = found.kind.converse(http, found.launch)
+        self._conversation = self._converse(http, self._found.launch)
         return self._conversation
 
     def _describe(self, conversation: Conversation) -> None:
@@ -132,7 +149,7 @@ class Inquiry:
         self._described_at = time.monotonic()
         self._publish(state, props, self._statuses(conversation))
 
-    def _poll(self, conversation: Conversation) -> float:
+    def _poll(self, conversation: Conversation) -> None:
         asked_at = self._pending_at = time.monotonic()
         work = conversation.poll()
         if work:
@@ -141,26 +158,21 @@ class Inquiry:
         self.in_progress = work is not None and work.in_progress
         if (statuses := self._statuses(conversation)) != self.known.statuses[: len(statuses)]:
             self._publish(self.known.state, self.known.props, statuses)
-        if self.in_progress:
-            self.gate.found_work()
-            return POLL_PERIOD_S
-        self.gate.found_idle()
-        return REMOTE_IDLE_POLL_S if self._remote else GATE_PERIOD_S
+        for gate in self.gates:
+            if self.in_progress:
+                gate.found_work()
+            else:
+                gate.found_idle()
 
     def _publish(self, state: ApiState, props: Props, statuses: tuple[SourceStatus, ...]) -> None:
-        known, contents, conversation = self.known, self._contents, self._conversation
-        image, model = known.image, known.model
+        contents, conversation = self._contents, self._conversation
+        image = model = None
         if contents:
-            due = time.monotonic() - self._refreshed_at > REFRESH_S and state != "loading"
-            if due or (state, props) != (known.state, known.props):
-                contents.refresh(props)
-                self._refreshed_at = time.monotonic()
-            image, model = contents.image, contents.model or model
-            statuses += contents.statuses
-        if conversation and state == "ready" and not (contents and contents.model):
-            model = conversation.model()
+            contents.follow(state, props)
+            image, model, statuses = contents.image, contents.model, statuses + contents.statuses
+        model = model or (conversation.model() if conversation else self.known.model)
         pollable = conversation is not None and conversation.pollable
-        self.known = Known(state, props, pollable, known.endpoint, image, model, statuses)
+        self.known = Known(state, props, pollable, self.known.endpoint, image, model, statuses)
 
     def _statuses(self, conversation: Conversation) -> tuple[SourceStatus, ...]:
         detail = self.known.endpoint.url if self.known.endpoint else ""
@@ -178,7 +190,7 @@ class Inquiry:
 
     def _hang_up(self) -> None:
         if self._conversation:
-            self._conversation.http.close()
+            self._conversation.close()
         self._conversation = None
 
     def _status(self, trouble: Unavailable) -> SourceStatus:

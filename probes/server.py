@@ -1,23 +1,32 @@
 """Gathers one server's sources into its reading."""
 
+import os
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from spilltop.probes.discovery import Found
 from spilltop.probes.endpoint import Endpoint
+from spilltop.probes.files import to_int
 from spilltop.probes.inquiry import Inquiry
 from spilltop.probes.logs import LogProbe
+from spilltop.probes.onlooker import Onlooker
 from spilltop.probes.profilers import Profiler
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.sample import Server
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Process
+from spilltop.probes.segments import SentSegments
 from spilltop.probes.system.cgroup import CgroupProbe
 from spilltop.probes.system.process import ProcessProbe
+from spilltop.probes.workers import Workers
 
 WORKING_CPUS = 0.1
 WORKING_SM_PERCENT = 10
 STARVED_CPUS = 0.2  # run-queue wait from which it is worth finding out who else runs
+
+_LOGS_AS_LLAMA_CPP = ("llama.cpp", "ollama", "llama-cpp-python")
 
 
 class ServerProbe:
@@ -27,31 +36,52 @@ class ServerProbe:
         self.found = found
         self.working = False
         self.starved = False
-        launch, pid = found.launch, found.launch.pid
-        self._inquiry = Inquiry(found, key, remote)
+        launch, pid, converse = found.launch, found.launch.pid, found.kind.converse
+        self._inquiry = None
+        if converse and not found.is_manager:
+            self._inquiry = Inquiry(found, converse, key, remote)
+        self._informant = self._inquiry or Onlooker(found)
         self._process = ProcessProbe(pid, launch.started_at) if pid else None
         self._cgroup = CgroupProbe(pid) if pid else None
+        self._workers = Workers(pid) if pid and found.kind.has_workers else None
+        self._segments = _segments_for_writes(found)
         self._earlier: tuple[float, Process] | None = None
-        self._profiler = self._log = None
-        if not found.is_manager:
-            self._profiler = Profiler(pid, found.is_python) if pid else None
-            if log_path or (pid and launch.kind in ("llama.cpp", "ollama", "llama-cpp-python")):
-                self._log = LogProbe(pid, log_path or _own_log_file(found))
+        self._profiler = self._native_profiler = self._log = None
+        if pid and not found.is_manager:
+            self._profiler = Profiler(pid, found.is_python)
+            if launch.kind == "llama-cpp-python":
+                self._native_profiler = Profiler(pid, python=False)
+        if not found.is_manager and (log_path or (pid and launch.kind in _LOGS_AS_LLAMA_CPP)):
+            self._log = LogProbe(pid, log_path or _own_log_file(found))
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """Its own, then those of its workers."""
+        pid = self.found.launch.pid
+        return (pid, *(self._workers.pids if self._workers else ())) if pid else ()
+
+    def credit(self, survey: GpuSurvey) -> GpuSurvey:
+        """The survey, with its workers' use of the GPUs under its own pid."""
+        return self._workers.credit(survey) if self._workers else survey
 
     def read(self, survey: GpuSurvey) -> tuple[Server, tuple[SourceStatus, ...]] | None:
         """None once the process has gone. Never blocks."""
-        process = self._process.read() if self._process else None
+        process = self._read_process()
         if self._process and process is None:
             return None
-        known, api = self._inquiry.read()
-        gpu_busy = self._inquiry.gate.gpu_busy = any(
-            user.pid == self.found.launch.pid and (user.sm_percent or 0) >= WORKING_SM_PERCENT
+        pids = self.pids
+        gpu_busy = any(
+            user.pid in pids and (user.sm_percent or 0) >= WORKING_SM_PERCENT
             for gpu in survey.gpus
             for user in gpu.processes or ()
         )
         cpus, waiting = self._load_since_last(process) if process else (0, 0)
-        self.working = self._inquiry.in_progress or gpu_busy or cpus >= WORKING_CPUS
+        self.working = gpu_busy or cpus >= WORKING_CPUS
         self.starved = waiting >= STARVED_CPUS
+        if self._inquiry:
+            self._inquiry.gates.pids, self._inquiry.gates.gpu_busy = pids, gpu_busy
+            self.working |= self._inquiry.in_progress
+        known, api = self._informant.read()
         serving = self.working and not (api and api.state in ("connecting", "loading"))
         server = Server(
             launch=self.found.launch,
@@ -63,14 +93,27 @@ class ServerProbe:
             model=known.model,
             log=self._log.read() if self._log else None,
             profile=self._profiler.read(serving) if self._profiler else None,
+            native_profile=self._native_profiler.read(serving) if self._native_profiler else None,
         )
-        others = (source.status() for source in (self._log, self._profiler) if source)
-        return server, (*known.statuses, *others)
+        others = (self._log, self._profiler, self._native_profiler)
+        return server, (*known.statuses, *(source.status() for source in others if source))
 
     def close(self) -> None:
-        for source in (self._inquiry, self._profiler, self._log):
+        sources = (self._informant, self._workers, self._profiler, self._native_profiler, self._log)
+        for source in sources:
             if source:
                 source.close()
+
+    def _read_process(self) -> Process | None:
+        process = self._process.read() if self._process else None
+        if process and self._workers:
+            return self._workers.add_to(process)
+        if process and self._segments and process.write_calls is None:
+            before = self._earlier[1] if self._earlier else None
+            idle = before is not None and before.cpu_s == process.cpu_s
+            sent = before.write_calls if before and idle else self._segments.read()
+            return replace(process, write_calls=sent)
+        return process
 
     def _load_since_last(self, process: Process) -> tuple[float, float]:
         """CPUs used, and CPUs' worth of waiting."""
@@ -88,4 +131,15 @@ def _own_log_file(found: Found) -> Path | None:
     name, folder = found.launch.flags.get("--log-file"), f"/proc/{found.launch.pid}"
     if not name:
         return None
-    return Path(name) if name.startswith("/") else Path(folder, "cwd", name)
+    if not name.startswith("/"):
+        return Path(folder, "cwd", name)
+    inside = f"{folder}/root"  # a container's; another user's is closed, but as a rule our own
+    return Path(inside + name if os.access(inside, os.X_OK) else name)
+
+
+def _segments_for_writes(found: Found) -> SentSegments | None:
+    port = to_int(found.launch.flags.get("--port", "")) or 0
+    is_runner = found.launch.kind == "ollama" and not found.is_manager
+    if not is_runner or found.uid is None or not 0 < port < 1 << 16:
+        return None
+    return SentSegments(port, found.uid)

@@ -46,6 +46,8 @@ class Server(Struct, frozen=True):
     model: Model | None = None
     log: Log | None = None
     profile: Profile | None = None
+    native_profile: Profile | None = None
+    """Of the llama.cpp inside a Python server, whose Python frames look alike in every phase."""
 
 
 class Sample(Struct, frozen=True):

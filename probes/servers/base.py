@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
+from spilltop.probes.endpoint import Endpoint, find_endpoint
 from spilltop.probes.http import Http
 from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
 from spilltop.probes.readings.model import Model
@@ -29,6 +30,18 @@ class Candidate:
     def program(self) -> str:
         return self.argv[0].rpartition("/")[2]
 
+    @property
+    def python_command(self) -> Sequence[str]:
+        """The name of the module or script that Python runs, then its arguments."""
+        if not self.program.lower().startswith("python"):
+            return ()
+        for index, word in enumerate(self.argv[1:], 1):
+            if word == "-c":
+                break
+            if not word.startswith("-") and self.argv[index - 1] not in ("-W", "-X"):
+                return word.rpartition("/")[2], *self.argv[index + 1 :]
+        return ()
+
 
 class Work(NamedTuple):
     slots: tuple[Slot, ...] | None = None
@@ -44,6 +57,7 @@ class Conversation:
     """What is asked of one server. Its methods may block, and raise Unavailable."""
 
     pollable = False
+    poll_period_s = 0.5
     idle_check_s: float | None = None
     """How often `describe` may be asked of an idle server. None if that would fill its log."""
 
@@ -66,6 +80,9 @@ class Conversation:
     def statuses(self) -> tuple[SourceStatus, ...]:
         return ()
 
+    def close(self) -> None:
+        self.http.close()
+
 
 @dataclass(frozen=True)
 class ServerKind:
@@ -74,8 +91,31 @@ class ServerKind:
     flags: Callable[[Candidate], dict[str, str]]
     """Under llama-server's long names. Only settings: never a key or a prompt."""
     converse: Callable[[Http, Launch], Conversation] | None = None
+    """None for a server that must never be asked anything."""
     answers: Callable[[Http], bool] | None = None
     """Whether a server known only by its URL is of this kind."""
     default_ports: tuple[int, ...] = ()
     is_manager: Callable[[Candidate], bool] = lambda candidate: False
-    """Whether the process only starts others. It is then shown while it has none, and not asked."""
+    """Whether the process holds no model. It is never asked, and is shown only while it has
+    no server beneath it."""
+    has_workers: bool = False
+    """Whether its child processes do its work, and count as part of it."""
+    locate: Callable[[Launch], Endpoint | None] | None = None
+    """For a server that is reached through a socket other than its own."""
+
+    def endpoint(self, launch: Launch) -> Endpoint | None:
+        """None while it does not listen yet. Raises Unavailable if it is out of our reach."""
+        return self.locate(launch) if self.locate else find_endpoint(launch, self.default_ports)
+
+
+def options_in(arguments: Sequence[str]) -> dict[str, list[str]]:
+    """The values of each `--long` option, as argparse splits them. Those before any go under ""."""
+    options: dict[str, list[str]] = {"": []}
+    values = options[""]
+    for word in arguments:
+        if word.startswith("--") or (word.startswith("-") and word[1:2].isalpha()):
+            name, equals, value = word.partition("=")
+            values = options[name] = [value] if equals else []
+        else:
+            values.append(word)
+    return options

@@ -1,0 +1,133 @@
+"""What Ollama's daemon says of its loaded models. Each request costs its log a line."""
+
+import math
+import re
+
+import msgspec
+from msgspec import Raw, Struct
+
+from spilltop.probes.gguf import MAX_BLOCKS, MAX_TENSORS
+from spilltop.probes.http import Http
+from spilltop.probes.readings.model import Model, Scalar, Tensor
+from spilltop.probes.servers.base import Count
+
+MAX_ELEMENTS = 1 << 48
+
+# fmt: off
+_BITS_PER_WEIGHT = {
+    "F32": 32, "F16": 16, "BF16": 16, "Q8_0": 8.5, "Q6_K": 6.5625, "Q5_1": 6, "Q5_0": 5.5,
+    "Q5_K": 5.5, "Q4_1": 5, "Q4_0": 4.5, "Q4_K": 4.5, "MXFP4": 4.25, "Q3_K": 3.4375, "Q2_K": 2.625,
+}
+# fmt: on
+_BLOB = re.compile(r"^FROM .*(sha256[-:][0-9a-f]{64})\s*$", re.MULTILINE)
+
+
+class Details(Struct):
+    quantization_level: str | None = None
+
+
+class Loaded(Struct):
+    """A row of `ollama ps`."""
+
+    name: str
+    digest: str = ""
+    size: Count = 0
+    size_vram: Count = 0
+    context_length: Count | None = None
+
+
+class _Listing(Struct):
+    models: list[Loaded] | None = None
+
+
+class _Version(Struct):
+    version: str
+
+
+class _Tensor(Struct):
+    name: str
+    type: str
+    shape: list[Count]
+
+
+class Shown(Struct):
+    """The answer of /api/show."""
+
+    modelfile: str = ""
+    details: Details | None = None
+    model_info: dict[str, Raw] | None = None
+    """Undecoded, since a verbose answer holds the vocabulary."""
+    tensors: list[_Tensor] | None = None
+
+    @property
+    def blobs(self) -> list[str]:
+        return _BLOB.findall(self.modelfile)
+
+    @property
+    def lacks_layer_lists(self) -> bool:
+        """Only a verbose answer has lists, such as a hybrid model's heads for each layer."""
+        return any(
+            ".attention." in key and bytes(value) in (b"null", b"[]")
+            for key, value in (self.model_info or {}).items()
+        )
+
+
+def list_loaded(http: Http) -> list[Loaded]:
+    """The one that will stay longest comes first, which as a rule is the latest used."""
+    return http.get("/api/ps").json(_Listing).models or []
+
+
+def read_version(http: Http) -> str:
+    return http.get("/api/version").json(_Version).version
+
+
+def show(http: Http, name: str, *, verbose: bool = False) -> Shown:
+    """Reads the model's files, and neither loads it nor keeps it loaded."""
+    reply = http.post("/api/show", {"model": name, "verbose": verbose})
+    return reply.json(Shown) if reply.status == 200 else Shown()  # it may have been removed
+
+
+def to_model(shown: Shown) -> Model | None:
+    """None unless every tensor's size is known: a partial sum would misplace the rest."""
+    info, tensors = shown.model_info or {}, shown.tensors or []
+    architecture = _value(info.get("general.architecture"))
+    if not isinstance(architecture, str) or not 0 < len(tensors) <= MAX_TENSORS:
+        return None
+    prefix = f"{architecture}."
+    parameters = {
+        key.removeprefix(prefix): value
+        for key, raw in info.items()
+        if key.startswith(prefix) and (value := _value(raw)) is not None
+    }
+    blocks = parameters.get("block_count", 0)
+    sized = tuple(filter(None, map(_sized, tensors)))
+    if len(sized) < len(tensors) or not isinstance(blocks, int) or not 0 <= blocks <= MAX_BLOCKS:
+        return None
+    embedding = next((t.shape for t in tensors if t.name == "token_embd.weight"), None)
+    return Model(
+        architecture=architecture,
+        quant=shown.details.quantization_level if shown.details else None,
+        vocabulary=embedding[-1] if embedding else None,
+        parameters=parameters,
+        tensors=sized,
+    )
+
+
+def _sized(tensor: _Tensor) -> Tensor | None:
+    bits = _BITS_PER_WEIGHT.get(tensor.type)
+    if bits is None or not 0 < len(tensor.shape) <= 4 or min(tensor.shape) < 0:
+        return None
+    elements = math.prod(tensor.shape)
+    if elements > MAX_ELEMENTS:
+        return None
+    return Tensor(tensor.name, int(elements * bits / 8), elements=elements)
+
+
+def _value(raw: Raw | None) -> Scalar | tuple[Scalar, ...] | None:
+    try:
+        value: Scalar | tuple[Scalar, ...] = msgspec.json.decode(
+            raw or b"", type=bool | Count | float | str | tuple[bool | Count | float, ...]
+        )
+    except ValueError:
+        return None
+    return None if isinstance(value, tuple) and not 0 < len(value) <= MAX_BLOCKS else value
