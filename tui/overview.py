@@ -16,6 +16,7 @@ Panel = Callable[[Scene, int, int], list[Row]]
 _COLUMNS_FROM_WIDTH = 110
 _THREE_COLUMNS_FROM_WIDTH = 180
 _COLUMNS_FROM_HEIGHT = 20
+_HOTSPOT_ROWS = 10
 _ANY_HEIGHT = 99
 
 
@@ -91,7 +92,7 @@ def _in_columns(scene: Scene, width: int, limit: int) -> list[Row]:
         if (room := limit - len(first) - kept_for_gpu) > 1:
             first += panel(scene, column_width, room)
     if right:
-        first += [[]] * (min(max(limit * 2 // 5, 7), limit) - len(first))
+        first += [[]] * (min(max(limit * 2 // 5, 7), _HOTSPOT_ROWS, limit) - len(first))
     return wide + beside(
         [first, *(p(scene, column_width, len(first)) for p in right)], column_width
     )

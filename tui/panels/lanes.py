@@ -68,7 +68,7 @@ class Lanes:
     def _speed(self, phase: WorkPhase, rank: float, weight: float) -> Lane:
         server, ink = self._scene.server, PHASE_INKS[phase]
         now, values = self._read([self._seat], phase)
-        top = round_up(max(max(values), 1))
+        top = round_up(max(*values, 10))
         lane = Lane(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", rank, weight)
         lane.runs = [(0, len(values), ink)]
         if server and server.phase == phase:
