@@ -30,7 +30,7 @@ class Finding(Struct, frozen=True):
     evidence: tuple[str, ...]
     fix: str
     fix_flags: tuple[str, ...] = ()
-    """Arguments that apply the fix when appended to the llama-server command line."""
+    """llama-server arguments that apply the fix, in place of any of the same name."""
     caused_by: str | None = None
     raised_time: float = 0.0
 

@@ -34,8 +34,9 @@ class Flight:
     counts: deque[tuple[float, int]] = field(default_factory=deque)
     """When each recent count of decoded tokens was first seen."""
     first_count: tuple[float, int] | None = None
+    first_step: tuple[float, int] | None = None
     prefill_step: tuple[float, float] | None = None
-    """Tokens prefilled so far and the seconds they took, by the poll's clock."""
+    """Tokens seen to be prefilled and the seconds they took, by the poll's clock."""
     timed_prefill: tuple[float, float] | None = None
     timed_decode: tuple[float, float] | None = None
     """The same two figures, by the server's own clock."""
@@ -59,9 +60,8 @@ class Flight:
             self.first_count = None
         if self.decoding and slot.busy:
             self._count(count, now)
-        stepped = earlier is None or slot.prefilled_tokens != earlier.prefilled_tokens
-        if slot.prefilled_tokens and stepped and self.seen_from_start:
-            self.prefill_step = (slot.prefilled_tokens, now - self.started_at)
+        if earlier and slot.prefilled_tokens and slot.prefilled_tokens != earlier.prefilled_tokens:
+            self._step(slot.prefilled_tokens, now, from_zero=earlier.prefilled_tokens == 0)
         self.slot, self.finished, self._summary = slot, self.finished or not slot.busy, None
 
     def amend(self, **changes: object) -> None:
@@ -88,6 +88,16 @@ class Flight:
     def summary(self) -> Request:
         self._summary = self._summary or self._summarise()
         return self._summary
+
+    def _step(self, prefilled_tokens: int, now: float, *, from_zero: bool) -> None:
+        """A GPU's batch counts as done once it is sent off, so steps time better than the start."""
+        if self.first_step:
+            at, tokens = self.first_step
+            self.prefill_step = (max(prefilled_tokens - tokens, 0), now - at)
+            return
+        self.first_step = (now, prefilled_tokens)
+        if from_zero and self.seen_from_start:
+            self.prefill_step = (prefilled_tokens, now - self.started_at)
 
     def _count(self, count: int, now: float) -> None:
         if not self.counts or count > self.counts[-1][1]:

@@ -93,7 +93,7 @@ class ServerDiagnosis:
             backend=footprint.backend,
             flags=launch.flags,
             context_tokens=footprint.settings.context_tokens,
-            slots=server.api.props.slots if server.api else None,
+            slots=footprint.settings.slots if footprint.settings.context_tokens else None,
             busy_slots=len(detector.ledger.active)
             if poll and poll.slots is not None
             else self._totals.running,

@@ -52,7 +52,9 @@ def _no_work_yet(case: Case) -> Verdict:
         return Verdict("waiting", "NO MODEL", "No model is loaded; the next request loads one")
     if state == "sleeping":
         return Verdict("waiting", "ASLEEP", "The model is asleep; the next request wakes it")
-    if state in ("connecting", "unreachable") and case.phase == "unknown":
+    if state == "connecting":
+        return Verdict("waiting", "CONNECTING", "Found a server; waiting for its first answer")
+    if state == "unreachable" and case.phase == "unknown":
         return Verdict("waiting", "NO ANSWER", "The server does not answer")
     if state == "locked" and case.phase == "unknown":
         return Verdict("waiting", "LOCKED", "The server wants a key", fix="pass --api-key")

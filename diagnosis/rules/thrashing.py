@@ -1,5 +1,7 @@
 """The server's memory is taken from it and read back, over and over."""
 
+import math
+
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.frame import Pressure
 from spilltop.diagnosis.moment import Moment
@@ -132,7 +134,8 @@ def _shortage(case: Case, moment: Moment) -> tuple[str, tuple[Fix, ...]]:
     needed = _needed_bytes(case)
     smaller = Fix("use a smaller quant or context")
     if (limit_bytes := _binding_limit_bytes(moment)) and moment.cgroup and moment.cgroup.memory:
-        enough_mib = round(FIX_MARGIN * max(needed or 0, 1.25 * limit_bytes) / MIB / 64 + 0.5) * 64
+        wanted = FIX_MARGIN * needed if needed and needed > limit_bytes else 1.5 * limit_bytes
+        enough_mib = math.ceil(wanted / MIB / 64) * 64
         where = {
             "container": f"docker update --memory {enough_mib}m",
             "systemd": f"MemoryMax={enough_mib}M",
