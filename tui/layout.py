@@ -65,7 +65,7 @@ def _verdict_heights(width: int, room: int) -> tuple[int, int]:
     """The most rows that it may take, and the usual number. Narrow panes need more."""
     usual = 3 if room < 28 else 4 if room < 36 else 5 if room < 44 else 6
     most = usual + (2 if width >= 70 else 4)
-    return max(min(most, room - 4), min(room, 2)), usual
+    return max(min(most, room - 3), min(room, 2)), usual
 
 
 def _view(viewer: Viewer, scene: Scene, width: int, height: int) -> list[Row]:

@@ -151,7 +151,8 @@ class Lanes:
             return ink if (value or 0) >= notable else FAINT
 
         shown = figure(some, "some {:3.0f}%".format, alarm(some, WARNING))
-        lane = Lane(label, shown, somes, 100, "100%", rank, runs=[(0, len(somes), FAINT)])
+        top = min(round_up(max(*somes, 3 * notable)), 100)
+        lane = Lane(label, shown, somes, top, percent(top), rank, runs=[(0, len(somes), FAINT)])
         if full is not None:
             lane.aside = [(f"full {full:3.0f}%", alarm(full, CRITICAL))]
         if max(somes) >= notable:
