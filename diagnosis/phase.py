@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from spilltop.diagnosis.activity import Activity
 from spilltop.diagnosis.counted_phase import TotalsPhase, WrittenTokens
+from spilltop.diagnosis.flight import Flight
 from spilltop.diagnosis.frame import WORKING, CpuUse, Phase
 from spilltop.diagnosis.inference import infer, is_busy
-from spilltop.diagnosis.requests import Flight, RequestLedger
+from spilltop.diagnosis.requests import RequestLedger
 from spilltop.diagnosis.timeline import PhaseTimeline
 from spilltop.probes.readings.api import Api, Poll
 from spilltop.probes.readings.gpu import Gpu

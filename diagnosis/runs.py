@@ -9,10 +9,12 @@ from spilltop.diagnosis.frame import Comparison, Measure, Placement, Request, Se
 from spilltop.probes.readings.sample import Launch
 
 KEPT_RUNS = 32
-# Attention's cost grows with depth, so decode speeds compare only at depths this close.
-LIKE_DEPTH_RATIO = 1.5
+# Decode slows with depth, and a first token waits on its prompt, so only like requests compare.
+LIKE_RATIO = 1.5
 SHALLOW_TOKENS = 512
 TIMED_PREFILL_TOKENS = 32  # a shorter prefill measures overhead, not speed
+
+_Figure = Callable[[Request], float | None]
 
 
 @dataclass
@@ -104,7 +106,7 @@ def _compare(before: Run, after: Run) -> Comparison | None:
     def placed(of: Callable[[Placement], float | None]) -> Measure:
         return measure(lambda frame: of(frame.placement) if frame.placement else None)
 
-    at_like_depth = Measure(_decode_speed(old, like=new), _decode_speed(new, like=old))
+    at_like_depth = _at_like_size(old, new, lambda r: r.decode_tokens_per_s, _decode_depth)
     like_depth = at_like_depth.before is not None
     return Comparison(
         changed_flags=changed_settings(before, after),
@@ -112,7 +114,7 @@ def _compare(before: Run, after: Run) -> Comparison | None:
         decode_tokens_per_s=at_like_depth
         if like_depth
         else measure(lambda frame: frame.recent_tokens_per_s.get("decode")),
-        first_token_s=measure(lambda frame: _median(r.first_token_s for r in frame.requests)),
+        first_token_s=_at_like_size(old, new, lambda r: r.first_token_s, _prompt_size),
         gpu_layers=placed(lambda placement: placement.gpu_layers),
         cpu_weight_bytes=placed(lambda placement: placement.cpu_weight_bytes),
         like_depth=like_depth,
@@ -126,21 +128,33 @@ def _prefill_speed(frame: ServerFrame) -> float | None:
     )
 
 
-def _decode_speed(frame: ServerFrame, like: ServerFrame) -> float | None:
-    """Over the requests that have a counterpart of a like depth in the other run."""
-    depths = [depth for request in like.requests if (depth := _decode_depth(request))]
-    return _median(
-        request.decode_tokens_per_s
-        for request in frame.requests
-        if (depth := _decode_depth(request))
-        and any(max(depth, other) <= LIKE_DEPTH_RATIO * min(depth, other) for other in depths)
-    )
+def _at_like_size(old: ServerFrame, new: ServerFrame, figure: _Figure, size: _Figure) -> Measure:
+    """The figure's median in each run, over the requests with a counterpart in the other."""
+
+    def sized(frame: ServerFrame) -> list[tuple[float, float]]:
+        pairs = ((size(request), figure(request)) for request in frame.requests)
+        return [(length, value) for length, value in pairs if length and value is not None]
+
+    def median(own: list[tuple[float, float]], other: list[tuple[float, float]]) -> float | None:
+        return _median(
+            value
+            for length, value in own
+            if any(max(length, like) <= LIKE_RATIO * min(length, like) for like, _ in other)
+        )
+
+    before, after = sized(old), sized(new)
+    return Measure(median(before, after), median(after, before))
 
 
 def _decode_depth(request: Request) -> int | None:
-    if request.context_used_tokens is None or request.decode_tokens_per_s is None:
+    if request.context_used_tokens is None:
         return None
     return max(request.context_used_tokens - (request.decoded_tokens or 0) // 2, SHALLOW_TOKENS)
+
+
+def _prompt_size(request: Request) -> int:
+    """Prompts of unknown size can only be taken as alike, and tiny ones all cost the same."""
+    return max(request.prefilled_tokens or 0, TIMED_PREFILL_TOKENS)
 
 
 def _median(values: Iterable[float | None]) -> float | None:

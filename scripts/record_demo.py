@@ -6,7 +6,6 @@ the GPU's meters are made up. Run it as root, on a quiet machine, with a build t
     python -m scripts.record_demo PATH/TO/llama-server
 """
 
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from scripts.recording import recording
+from scripts.recording import recording, rpc_device
 from spilltop.commands.demo import RECORDING
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.text import GIB, MIB
@@ -25,7 +24,7 @@ from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess, GpuSurvey, Link
 from spilltop.probes.readings.source import SourceStatus
 from tests.support.blueprints import LLAMA_8B
 from tests.support.cgroups import child_cgroup, uncached_copy
-from tests.support.llama_server import LlamaServer, free_port, wait_for
+from tests.support.llama_server import LlamaServer, free_port
 from tests.support.models import write_model
 
 MODEL = replace_blueprint(
@@ -50,7 +49,7 @@ class SimulatedGpu:
     """As busy as the RPC server is, and holding what it holds."""
 
     def __init__(self, device):
-        self._device = psutil.Process(device.pid)
+        self._device = device
         self._diagnosis = Diagnosis()
 
     def add_to(self, sample):
@@ -90,14 +89,11 @@ def main(binary):
         (folder / "source").mkdir()
         write_model(folder / "source" / "demo-1B-Q8_0.gguf", MODEL)
         model = uncached_copy(folder / "source" / "demo-1B-Q8_0.gguf", folder)
-        group, port, rpc_port = stack.enter_context(child_cgroup()), free_port(), free_port()
-        rpc = [binary.with_name("ggml-rpc-server"), "-p", str(rpc_port), "-t", str(DEVICE_THREADS)]
-        device = subprocess.Popen(rpc, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        stack.callback(device.kill)
-        wait_for(psutil.Process(device.pid).net_connections, "the RPC server")
+        group, port = stack.enter_context(child_cgroup()), free_port()
+        device, address = stack.enter_context(rpc_device(binary, DEVICE_THREADS))
 
         def serve(*flags):
-            common = ("-m", model, "--rpc", f"127.0.0.1:{rpc_port}", "-t", 1, "-cram", 0)
+            common = ("-m", model, "--rpc", address, "-t", 1, "-cram", 0)
             options = {"binary": binary, "port": port, "wrapper": group.wrapper}
             server = LlamaServer(folder / "server.log", *common, "-b", 64, *flags, **options)
             stack.callback(server.stop)

@@ -60,7 +60,10 @@ def _run(argv: list[str]) -> int:
         name, parser = "live", _main_parser()
     command = importlib.import_module(f"spilltop.commands.{name}")
     command.add_arguments(parser)
-    exit_code: int = command.run(parser.parse_args(argv))
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:  # only its name is repeated, as what follows a mistyped option may be a key
+        parser.error(f"unknown argument '{unknown[0].partition('=')[0]}'")
+    exit_code: int = command.run(args)
     sys.stdout.flush()
     return exit_code
 

@@ -76,7 +76,7 @@ def judge(case: Case) -> Answer:
     worthwhile = survey.driver_problem or any(map(_is_worthwhile, survey.gpus))
     return Firing(
         "critical" if worthwhile else "info",
-        f"the model runs on the CPU alone: {cause.words}",
+        f"The model runs on the CPU alone: {cause.words}",
         (cause.evidence, *_evidence(case)),
         (cause.fix,),
     )

@@ -33,7 +33,7 @@ def judge(case: Case) -> Answer:
     fastest = max(roomy, key=lambda place: cards[place].bandwidth_bytes_per_s or 0)
     return Firing(
         "info",
-        f"split over {len(cards)} GPUs, but its {size(vram.total_bytes)} fits on one",
+        f"Split over {len(cards)} GPUs, but its {size(vram.total_bytes)} fits on one",
         (
             advice.describe_usage("in VRAM", vram),
             *map(advice.describe_vram, case.gpus),

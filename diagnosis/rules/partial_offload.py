@@ -70,12 +70,12 @@ def _what(case: Case, placement: Placement) -> str:
     about = "~" if placement.estimate else ""
     if not placement.cpu_weight_bytes:
         kv_bytes = advice.total_kv_bytes(case)
-        return f"the KV cache ({size(kv_bytes)}) is" if kv_bytes else "the KV cache is"
+        return f"The KV cache ({size(kv_bytes)}) is" if kv_bytes else "The KV cache is"
     weight = about + size(placement.cpu_weight_bytes)
     total = placement.total_layers or 0
     missing = total - placement.gpu_layers if placement.gpu_layers else 0
     if placement.cpu_expert_layers and not missing:
-        return f"experts of {placement.cpu_expert_layers} layers ({weight})"
+        return f"Experts of {placement.cpu_expert_layers} layers ({weight})"
     byte_share = placement.cpu_weight_bytes / (
         placement.cpu_weight_bytes + (placement.gpu_weight_bytes or 0)
     )

@@ -45,7 +45,7 @@ def judge(case: Case) -> Answer:
     bound = f"the limit in {plain(supply.limit_file)}" if supply.limit_file else "the free RAM"
     return Firing(
         "warning" if need.total_bytes * SLIM_HEADROOM > supply.size_bytes else "info",
-        f"the model needs {size(need.total_bytes)} of RAM and can get {size(supply.size_bytes)}",
+        f"The model needs {size(need.total_bytes)} of RAM and can get {size(supply.size_bytes)}",
         (
             f"in RAM: weights {size(need.weight_bytes)}, KV cache {size(need.kv_bytes)}",
             f"with {HEADROOM - 1:.0%} to spare that is {size(need.total_bytes * HEADROOM)}",

@@ -13,4 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return replay.play(RECORDING, "demo: a real server, with a simulated GPU", args)
+    return replay.play(RECORDING, "demo", args)

@@ -13,7 +13,7 @@ from functools import partial
 
 import psutil
 
-from spilltop.commands import fit
+from spilltop import model_options
 from spilltop.diagnosis.dialect import Flags
 from spilltop.diagnosis.memory.plan import room_on, usable_gpus
 from spilltop.diagnosis.memory.room import Room, room_before_loading
@@ -36,7 +36,7 @@ _UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    fit.add_arguments(parser)
+    model_options.add_arguments(parser)
     add = partial(parser.add_argument, metavar="N", type=_count)
     add("--threads", "-t", help="the thread count to beat (default: the physical cores)")
     add("--prompt-tokens", help="the prompt to tune for (default: 512 to 8192, by the placement)")
@@ -56,46 +56,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(options: argparse.Namespace) -> int:
-    deadline = time.monotonic() + options.budget
-    flags = {k: v for k, v in vars(options).items() if k.startswith("--") and v is not None}
-    shape = fit._read_shape(options.model)
+def run(args: argparse.Namespace) -> int:
+    deadline = time.monotonic() + args.budget
+    flags = model_options.flags_of(args)
+    shape = model_options.read_shape(args.model)
     model = shape.model.files[0]  # the first shard, whichever was named
     if "," in model:
         raise UsageError(f"llama-bench takes the comma in {model} for a list: link it elsewhere")
     if "--no-kv-offload" in flags:
         raise UsageError("tune keeps the KV cache beside its layers: drop -nkvo, and lower -c")
-    bench, gpus = Bench(options.llama_bench), survey_once().gpus
-    if not options.force:
+    bench, gpus = Bench(args.llama_bench), survey_once().gpus
+    if not args.force:
         _refuse_if_occupied(gpus)
-    room, target = _room(options.vram, bench, gpus)
+    room, target = _room(args.vram, bench, gpus)
     asked = settings_from(flags)
     if not asked.context_tokens:
-        wanted = max(MODEST_CONTEXT_TOKENS, options.prompt_tokens or 0)
+        wanted = max(MODEST_CONTEXT_TOKENS, args.prompt_tokens or 0)
         asked = with_context(asked, min(wanted, shape.trained_context_tokens or wanted))
     machine = _machine(room)
     plan = make_plan(
         shape,
         asked,
         machine,
-        threads=options.threads,
-        prompt_tokens=options.prompt_tokens,
-        reply_tokens=options.reply_tokens,
+        threads=args.threads,
+        prompt_tokens=args.prompt_tokens,
+        reply_tokens=args.reply_tokens,
     )
-    if (
-        needed := needed_ram_bytes(shape, plan.layouts[0])
-    ) > machine.ram_bytes and not options.force:
+    if (needed := needed_ram_bytes(shape, plan.layouts[0])) > machine.ram_bytes and not args.force:
         raise UsageError(
             f"the model needs {size(needed)} of RAM and {size(machine.ram_bytes)} is available, "
             "so the disk would set the speed: take a smaller quant or -c, or pass --force"
         )
-    _introduce(plan, target, options.budget)
+    _introduce(plan, target, args.budget)
     trials: list[Trial] = []
     try:
         _measure(bench, model, plan, trials, deadline)
     finally:  # Ctrl-C and SIGTERM keep what was measured
         _show_stage("", "")
-        found = bool(trials) and _report(bench, model, plan, trials, flags, options.json)
+        found = bool(trials) and _report(bench, model, plan, trials, flags, args.json)
     if not found:
         raise UsageError(
             f"every run failed: {trials[-1].failure}"

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from spilltop import model_options
 from spilltop.cli import main
 from spilltop.commands import fit
 from spilltop.diagnosis.text import GIB, MIB
@@ -18,7 +19,7 @@ def ask(capsys, monkeypatch):
     """The JSON for a model too large to write."""
 
     def run(blueprint, *words):
-        monkeypatch.setattr(fit, "read_model", lambda path: blueprint.reading())
+        monkeypatch.setattr(model_options, "read_model", lambda path: blueprint.reading())
         assert main(["fit", "model.gguf", "--json", *words]) == 0
         return json.loads(capsys.readouterr().out)
 

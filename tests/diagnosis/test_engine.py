@@ -148,9 +148,11 @@ def test_a_restart_is_compared_with_the_run_before_at_a_like_depth():
     comparison = answer(scene, 1, 8000, 9)
     assert comparison.changed_flags == {"--threads": ("8", "2"), "--mlock": (None, "")}
     assert not comparison.like_depth
+    assert comparison.first_token_s.before is None
     comparison = answer(scene, 2, 1200, 25)
     speeds = comparison.decode_tokens_per_s
     assert (speeds.before, speeds.after, comparison.like_depth) == (10, 25, True)
+    assert comparison.first_token_s.before == 2
 
 
 def test_the_json_has_the_keys_of_the_contract():

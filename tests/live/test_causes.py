@@ -3,38 +3,17 @@
 import os
 import subprocess
 import sys
-import threading
 import time
-from contextlib import contextmanager
 
 import pytest
 
 from tests.support.cgroups import child_cgroup, uncached_copy
 from tests.support.llama_server import random_prompt
+from tests.support.load import working
 from tests.support.watcher import finding
 
 CPUS = sorted(os.sched_getaffinity(0))
 ON_ONE_CPU = ["taskset", "-c", CPUS[-1]]
-
-
-@contextmanager
-def working(server, clients=1, predict=48):
-    """Keeps the server decoding."""
-    stop = threading.Event()
-
-    def ask():
-        while not stop.is_set():
-            server.complete(8, predict)
-
-    threads = [threading.Thread(target=ask) for _ in range(clients)]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
 
 
 def until_cleared(watcher, finding_id):

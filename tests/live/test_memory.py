@@ -145,5 +145,5 @@ def test_a_cpu_only_build_beside_an_idle_gpu_has_fallen_back(serve, models, tmp_
         frame = spilltop("check", "--pid", server.pid, "--for", 2, "--json", env=simulated_gpu)
         return [f["title"] for f in frame["findings"] if f["id"] == "cpu-fallback"]
 
-    assert findings("-ngl", 99) == ["the model runs on the CPU alone: a CPU-only build"]
+    assert findings("-ngl", 99) == ["The model runs on the CPU alone: a CPU-only build"]
     assert findings("-ngl", 0) == []

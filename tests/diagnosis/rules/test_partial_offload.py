@@ -73,7 +73,7 @@ def test_a_model_too_large_is_told_the_quant_that_fits():
 
 def test_a_cache_kept_on_the_cpu_is_offload_too():
     finding = rig(b.QWEN3_14B, "-c 32768 --no-kv-offload").finding(ID)
-    assert finding.title == "the KV cache (5.0 GiB) is on the CPU: set by --no-kv-offload"
+    assert finding.title == "The KV cache (5.0 GiB) is on the CPU: set by --no-kv-offload"
     assert "remove --no-kv-offload" in finding.fix
 
 
@@ -138,5 +138,5 @@ def test_a_tuned_hybrid_rig_is_only_noted(context):
         ram_available=58 * GIB
     )
     scene.play("idle")
-    assert scene.finding(ID).title.startswith("experts of 28 layers (~44.1 GiB) on the CPU")
+    assert scene.finding(ID).title.startswith("Experts of 28 layers (~44.1 GiB) on the CPU")
     assert scene.warnings() == set()

@@ -21,7 +21,7 @@ def test_a_fifth_to_spare_is_enough_even_with_swap_occupied():
 
 def test_the_fix_is_a_context_that_leaves_enough():
     finding = ON_CPU.finding(ID, ram_available=42 * GIB)
-    assert finding.title == "the model needs 49.0 GiB of RAM and can get 52.0 GiB"
+    assert finding.title == "The model needs 49.0 GiB of RAM and can get 52.0 GiB"
     assert finding.fix_flags == ("-c", "8192")
     assert "--cache-ram" in finding.fix
     assert rig(b.LLAMA_70B, "-c 8192 -ngl 0").finding(ID, ram_available=int(49.5 * GIB)) is None

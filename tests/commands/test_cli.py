@@ -1,0 +1,71 @@
+"""Bad usage gets one line and exit code 2."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from spilltop.cli import COMMANDS, main
+from tests.support.llama_server import free_port
+
+
+@pytest.fixture(autouse=True)
+def keep_signal_handlers(monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["wtach"], "'wtach' is not a command"),
+        (["--frobnicate"], "unknown argument '--frobnicate'"),
+        (["watch", "--pid", "abc"], "'abc' is not a process id"),
+        (["watch", "--pid", "0"], "'0' is not a process id"),
+        (["check", "--pid", "999999999"], "no process with pid 999999999"),
+        (["watch", "--pid", "1", "--url", "localhost:1"], "not allowed with"),
+        (["watch", "--url", "ftp://localhost"], "http:// or https://"),
+        (["watch", "--url", "http://localhost:99999"], "port is malformed"),
+        (["watch", "--url", "http://"], "names no host"),
+        (["watch", "--interval", "nan"], "'nan' is not 0.1 to 60 seconds"),
+        (["check", "--for", "-1"], "'-1' is not"),
+        (["check", "--json", "--markdown"], "not allowed with"),
+        (["watch", "--ignore", "trashing"], "'trashing' is not a finding; choose from"),
+        (["watch", "--log", "/no/such.log"], "/no/such.log does not exist"),
+        (["watch", "--api-key", "a\nb"], "characters that HTTP cannot carry"),
+        (["replay", "/no/such\x1b[2J.gz"], "/no/such?[2J.gz"),
+        (["replay"], "FILE"),
+        (["demo", "--speed", "0"], "'0' is not a number"),
+    ],
+)
+def test_bad_usage_gets_one_line_that_names_the_cause(capsys, arguments, cause):
+    assert main(arguments) == 2
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n")) == ("", 1)
+    assert error.startswith("spilltop: ")
+    assert cause in error
+
+
+def test_a_url_where_nothing_listens_is_refused(capsys):
+    assert main(["check", "--url", f"http://127.0.0.1:{free_port()}"]) == 2
+    assert "cannot connect" in capsys.readouterr().err
+
+
+def test_a_recording_never_replaces_a_file(capsys, tmp_path):
+    (path := tmp_path / "run.gz").write_text("precious")
+    assert main(["watch", "--pid", str(os.getpid()), "--record", str(path)]) == 2
+    assert "exists" in capsys.readouterr().err
+    assert path.read_text() == "precious"
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
+def test_every_command_has_help(capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        main([*command, "--help"])
+    assert capsys.readouterr().out.startswith(" ".join(["usage: spilltop", *command]))
+
+
+def test_the_headless_commands_never_import_textual():
+    modules = ", ".join(f"spilltop.commands.{name}" for name in (*COMMANDS, "live"))
+    code = f"import sys, {modules}; sys.exit('textual' in sys.modules or 'rich' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
