@@ -26,12 +26,8 @@ class Sampler:
     def __init__(
         self, target: Target, interval_s: float, key: str | None, log_path: Path | None
     ) -> None:
-        self._target, self._interval_s, self._key, self._log_path = (
-            target,
-            interval_s,
-            key,
-            log_path,
-        )
+        self._target, self._interval_s = target, interval_s
+        self._key, self._log_path = key, log_path
         self._scans = Background("discovery", target.scan, SCAN_PERIOD_S)
         self._machine = None if target.remote else _Machine(interval_s)
         self._probes: dict[tuple[int | None, float], ServerProbe] = {}
@@ -57,6 +53,8 @@ class Sampler:
     def _sample(self) -> Sample:
         self._follow_discovery()
         survey = self._machine.gpus.read() if self._machine else GpuSurvey()
+        for probe in self._probes.values():
+            survey = probe.credit(survey)
         taken_at, wall_time = time.monotonic(), time.time()
         servers: list[Server] = []
         statuses: list[SourceStatus] = []
@@ -105,10 +103,13 @@ class _Machine:
         self._neighbours = Background("neighbours", self._survey.read, SCAN_PERIOD_S)
 
     def read(self, servers: list[ServerProbe]) -> Host:
-        pids = [pid for server in servers if (pid := server.found.launch.pid)]
+        pids = [pid for server in servers for pid in server.pids]
         self.gpus.follow(pids, any(server.working for server in servers))
         self._survey.wanted = any(server.starved for server in servers)
-        return replace(self._host.read(), neighbours=self._neighbours.fresh)
+        workers = {pid for server in servers for pid in server.pids[1:]}
+        busy = self._neighbours.fresh
+        neighbours = busy and tuple(other for other in busy if other.pid not in workers)
+        return replace(self._host.read(), neighbours=neighbours)
 
     def close(self) -> None:
         self.gpus.close()

@@ -19,6 +19,7 @@ _WITH_VALUE = """
 --n-gpu-layers -ngl --gpu-layers N_GPU_LAYERS; --n-cpu-moe -ncmoe N_CPU_MOE;
 --override-tensor -ot OVERRIDE_TENSOR; --split-mode -sm SPLIT_MODE; --main-gpu -mg MAIN_GPU;
 --tensor-split -ts TENSOR_SPLIT; --device -dev DEVICE; --rpc RPC;
+--device-draft -devd --spec-draft-device;
 --flash-attn -fa FLASH_ATTN; --cache-type-k -ctk CACHE_TYPE_K; --cache-type-v -ctv CACHE_TYPE_V;
 --fit -fit FIT; --fit-target -fitt FIT_TARGET; --fit-ctx -fitc FIT_CTX;
 --load-mode -lm LOAD_MODE; --lazy-mode -lzm LAZY_MODE; --cache-ram -cram CACHE_RAM;
@@ -30,7 +31,8 @@ _SWITCHES = """
 --kv-offload -kvo KV_OFFLOAD; --no-kv-offload -nkvo NO_KV_OFFLOAD;
 --kv-unified -kvu KV_UNIFIED; --no-kv-unified -no-kvu; --op-offload; --no-op-offload;
 --cache-prompt CACHE_PROMPT; --no-cache-prompt; --repack REPACK; --no-repack -nr NO_REPACK;
---no-warmup; --embeddings --embedding EMBEDDINGS; --backend-sampling -bs; --jinja
+--no-warmup; --embeddings --embedding EMBEDDINGS; --backend-sampling -bs; --jinja;
+--mmproj-offload MMPROJ_OFFLOAD; --no-mmproj-offload NO_MMPROJ_OFFLOAD
 """
 _TRUTH = dict.fromkeys(("on", "1", "true", "enabled"), "on") | dict.fromkeys(
     ("off", "0", "false", "disabled"), "off"

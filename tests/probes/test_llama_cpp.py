@@ -10,6 +10,7 @@ from spilltop.probes.endpoint import parse_url
 from spilltop.probes.http import Http
 from spilltop.probes.readings.api import Slot
 from spilltop.probes.readings.sample import Launch
+from spilltop.probes.servers import llama_cpp
 from spilltop.probes.servers.base import Candidate
 from spilltop.probes.servers.exposition import read_metrics
 from spilltop.probes.servers.llama_cpp import KIND, LlamaConversation
@@ -45,6 +46,23 @@ def talk(mock):
 )
 def test_a_server_is_recognised_by_its_name(line, recognised):
     assert KIND.recognises(Candidate(os.getpid(), line.split(), {})) == recognised
+
+
+@pytest.mark.parametrize(
+    ("start", "recognised"),
+    [
+        ("./inference", True),
+        ("docker run ghcr.io/ggml-org/llama.cpp:server", False),
+        ("llama-cli", False),
+    ],
+)
+def test_another_users_tools_are_not_taken_for_the_server_beside_them(
+    mock, monkeypatch, start, recognised
+):
+    """This process stands in for them: it has threads, and its user listens on that port."""
+    monkeypatch.setattr(llama_cpp, "read_image", lambda pid: None)
+    line = f"{start} -m a.gguf --port {mock.port}"
+    assert KIND.recognises(Candidate(os.getpid(), line.split(), None)) == recognised
 
 
 def test_a_process_with_only_the_variables_that_has_just_gone_is_no_server():

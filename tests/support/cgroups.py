@@ -25,25 +25,25 @@ PERIOD_US = 100_000
 
 class ChildCgroup:
     def __init__(self, folders):
-        self._folders = folders
+        self.folders = folders
         joins = (f"echo $$ > {shlex.quote(f'{f}/cgroup.procs')}" for f in folders.values())
         self.wrapper = ["sh", "-c", " && ".join([*joins, 'exec "$@"']), "sh"]
         """Runs a command inside the group, under the pid that Popen reports."""
 
     def limit_memory(self, limit_bytes):
         """None lifts the limit. The group never swaps."""
-        if "memory" in self._folders:
+        if "memory" in self.folders:
             self._write("memory", "memory.swappiness", 0)
             self._write("memory", "memory.limit_in_bytes", limit_bytes or -1)
         else:
             with suppress(OSError):  # a kernel without swap accounting
-                (self._folders[UNIFIED] / "memory.swap.max").write_text("0")
+                (self.folders[UNIFIED] / "memory.swap.max").write_text("0")
             self._write("memory", "memory.max", limit_bytes or "max")
 
     def limit_cpu(self, cpus):
         """None lifts the quota."""
         quota_us = cpus and round(cpus * PERIOD_US)
-        if "cpu" in self._folders:
+        if "cpu" in self.folders:
             self._write("cpu", "cpu.cfs_period_us", PERIOD_US)
             self._write("cpu", "cpu.cfs_quota_us", quota_us or -1)
         else:
@@ -51,14 +51,14 @@ class ChildCgroup:
 
     def anonymous_bytes(self):
         """What its processes hold that cannot be evicted."""
-        name = "rss" if "memory" in self._folders else "anon"
+        name = "rss" if "memory" in self.folders else "anon"
         return read_counters(self._file("memory", "memory.stat"), name)[name]
 
     def _write(self, controller, name, value):
         self._file(controller, name).write_text(str(value))
 
     def _file(self, controller, name):
-        folder = self._folders.get(controller) or self._folders.get(UNIFIED)
+        folder = self.folders.get(controller) or self.folders.get(UNIFIED)
         if not (folder and (folder / name).exists()):
             pytest.skip(f"our cgroup does not hand the {controller} controller to its children")
         return folder / name
