@@ -1,0 +1,1 @@
+"""What the monitor costs, against its targets. See docs/performance.md."""
