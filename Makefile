@@ -20,6 +20,15 @@ test: .venv/installed-dev tools
 test-quick: .venv/installed-dev  ## the tests that need no server
 	$(BIN)/pytest --ignore tests/live $(ARGS)
 
+fuzz: .venv/installed-dev  ## ARGS is the number of seconds
+	$(BIN)/python -m tests.fuzz $(ARGS)
+
+benchmark: .venv/installed-dev tools  ## the table in docs/performance.md
+	$(BIN)/python -m benchmarks.cost $(ARGS)
+
+screenshots: .venv/installed-dev
+	$(BIN)/python -m scripts.screenshots
+
 tools:
 	scripts/install-tools.sh
 

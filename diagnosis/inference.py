@@ -10,6 +10,7 @@ from spilltop.probes.readings.sample import Server
 BUSY_CPUS = 0.1
 BUSY_SM_PERCENT = 10
 BUSY_DISK_BYTES_PER_S = 5e6
+BUSY_MAJOR_FAULTS_PER_S = 5  # another user's disk reads are hidden, but not these
 BUSY_WATTS = 100
 # Decode reads every weight for one token, so mem keeps up with sm. Prefill reuses each weight.
 DECODE_MEM_PER_SM = 0.6
@@ -22,6 +23,7 @@ def is_busy(server: Server, cpu: CpuUse, gpus: Sequence[Gpu]) -> bool | None:
     """Whether the CPU, the disk or a GPU works for this server. None if nothing shows."""
     readings = [
         (cpu.cpus_used, BUSY_CPUS),
+        (cpu.major_faults_per_s, BUSY_MAJOR_FAULTS_PER_S),
         (cpu.disk_read_bytes_per_s, BUSY_DISK_BYTES_PER_S),
         *((_own_sm_percent(gpu, server.launch.pid), BUSY_SM_PERCENT) for gpu in gpus),
     ]
@@ -32,10 +34,12 @@ def is_busy(server: Server, cpu: CpuUse, gpus: Sequence[Gpu]) -> bool | None:
     return any(known) if known else None
 
 
-def infer(server: Server, gpus: Sequence[Gpu]) -> tuple[Phase, PhaseSource | None]:
+def infer(
+    server: Server, gpus: Sequence[Gpu], *, has_batch_kernels: bool
+) -> tuple[Phase, PhaseSource | None]:
     """The phase of a server that is known to be busy."""
     profile = server.native_profile or server.profile
-    if profile and (phase := infer_phase(profile.hits)):
+    if profile and (phase := infer_phase(profile.hits, has_batch_kernels=has_batch_kernels)):
         return phase, "symbols"
     gpu = max(gpus, key=lambda gpu: gpu.sm_percent or 0, default=None)
     if gpu is None or gpu.card.unified or (sm := gpu.sm_percent or 0) < BUSY_SM_PERCENT:

@@ -29,6 +29,7 @@ class PhaseDetector:
         self.poll: Poll | None = None
         self._totals = TotalsPhase()
         self._writes = WrittenTokens()
+        self._has_batch_kernels = False
         self._stirred_at = now
         self._held_phases: dict[float, Phase] = {}
         """What the poll sent at that time was judged to wait behind."""
@@ -120,7 +121,8 @@ class PhaseDetector:
             return Activity("idle", "process" if server.process else "gpu")
         if counted:
             return Activity("prefill", "writes", busy=True)
-        phase, source = infer(server, gpus)
+        phase, source = infer(server, gpus, has_batch_kernels=self._has_batch_kernels)
+        self._has_batch_kernels |= (phase, source) == ("prefill", "symbols")
         return Activity(phase, source, busy=True)
 
 

@@ -99,8 +99,11 @@ def classify_together(places: Iterable[Place]) -> dict[Place, SymbolClass]:
     return classes
 
 
-def infer_phase(hits: Iterable[Hit]) -> WorkPhase | None:
-    """None where the symbols fit both phases, as `ggml_vec_dot_*` alone and a GPU wait do."""
+def infer_phase(hits: Iterable[Hit], *, has_batch_kernels: bool = False) -> WorkPhase | None:
+    """None where the symbols fit both phases, as a GPU wait does.
+
+    So does `ggml_vec_dot_*` alone, unless this server is known to prefill with other kernels.
+    """
     total = batch = row = token = 0
     for hit in hits:
         total += hit.count
@@ -108,7 +111,11 @@ def infer_phase(hits: Iterable[Hit]) -> WorkPhase | None:
             batch += hit.count
         elif _ROW_KERNEL.search(hit.symbol):
             row += hit.count
-        elif "flash_attn_ext" in hit.symbol or classify(hit.symbol, hit.library) == "sampling":
+        elif (
+            "flash_attn_ext" in hit.symbol
+            or (has_batch_kernels and "vec_dot" in hit.symbol)
+            or classify(hit.symbol, hit.library) == "sampling"
+        ):
             token += hit.count
     if total < _FEWEST_HITS:
         return None

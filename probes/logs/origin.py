@@ -28,6 +28,8 @@ def open_feed(pid: int | None, path: Path | None) -> Feed:
         return FileFeed(path, _printable(path), started_time, writer)
     if pid is None:
         raise Unavailable("missing", "the server is on another machine", "spilltop --log FILE")
+    if not psutil.LINUX:
+        raise Unavailable("missing", "this system has no /proc", "spilltop --log FILE")
     if list_names(f"/proc/{pid}/fd") is None:
         if read_text(f"/proc/{pid}/cgroup").rstrip().endswith(".service"):
             return JournalFeed(_with_parent(pid), started_time)
