@@ -27,7 +27,8 @@ def request_gaps(server: Server, poll: Poll | None) -> dict[str, str]:
     slots = poll.slots if poll else None
     counts = ("prompt_tokens", "cached_tokens", "context_used_tokens")
     timings = ("prefilled_tokens", "prefill_tokens_per_s")
-    if server.launch.kind != "llama.cpp" and not slots and not server.log:
+    kind, program = server.launch.kind, server.launch.program
+    if kind != "llama.cpp" and program != "llama-server" and (kind == "ollama" or not server.log):
         everything = (*counts, *timings, "first_token_s", "decode_tokens_per_s")
         return dict.fromkeys(everything, "this server does not report single requests")
     if slots is None or any(slot.prefilled_tokens is not None for slot in slots):

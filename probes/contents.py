@@ -74,6 +74,8 @@ class Contents:
         try:
             if not Path(path).is_absolute():
                 raise GgufError(f"{path} is relative to a directory that we may not see")
+            if not prefix and self._launch.supervisor == "container":
+                raise GgufError(f"{path} is inside a container whose files we may not see")
             model = read_model(Path(prefix + path))
         except GgufError as error:
             remedy = "" if self.image else rerun_as_root()

@@ -114,7 +114,7 @@ def identify(pid: int, *, whatever_it_is: bool = False) -> Found | None:
         kind=kind.name,
         pid=pid,
         started_at=stat.started_at,
-        program=candidate.program.partition(" ")[0],  # a rewritten title may hold the arguments
+        program=_program(candidate, kind),
         flags=kind.flags(candidate),
         environment=_speed_variables(candidate),
         supervisor=supervisor,
@@ -131,6 +131,12 @@ def _is_helper(found: Found) -> bool:
     if found.manager is None:
         return False
     return found.manager.kind.has_workers or (found.is_manager and found.manager.kind is found.kind)
+
+
+def _program(candidate: Candidate, kind: ServerKind) -> str:
+    if candidate.python_command and kind is not ANY_PROCESS:
+        return kind.name
+    return candidate.program.partition(" ")[0]  # a rewritten title may hold the arguments
 
 
 def _still_runs(launch: Launch) -> bool:

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from spilltop.probes.contents import REFRESH_S, Contents
 from spilltop.probes.discovery import Found
@@ -45,16 +46,17 @@ class Known:
 class Gates:
     """One for each of the server's processes, so that a worker that spins cannot mask the rest."""
 
-    def __init__(self, pid: int | None) -> None:
-        self.pids: tuple[int, ...] = (pid,) if pid else ()
+    def __init__(self, found: Found) -> None:
+        self.pids: tuple[int, ...] = (found.launch.pid,) if found.launch.pid else ()
         self.gpu_busy = False
-        self._gates = {pid: Gate(pid) for pid in self.pids}
+        self._new_gate = partial(Gate, is_python=found.is_python)
+        self._gates = {pid: self._new_gate(pid) for pid in self.pids}
 
     def __iter__(self) -> Iterator[Gate]:
         return iter(self._gates.values())
 
     def stir(self) -> bool:
-        self._gates = {pid: self._gates.get(pid) or Gate(pid) for pid in self.pids}
+        self._gates = {pid: self._gates.get(pid) or self._new_gate(pid) for pid in self.pids}
         for gate in self:
             gate.gpu_busy = self.gpu_busy
         return sum(gate.stirs() for gate in self) > 0  # every one must take its reading
@@ -70,7 +72,7 @@ class Inquiry:
     ) -> None:
         pid = found.launch.pid
         self.known = Known(endpoint=remote)
-        self.gates = Gates(pid)
+        self.gates = Gates(found)
         self.in_progress = False
         self._found, self._converse, self._key, self._remote = found, converse, key, remote
         self._contents = Contents(found.launch, pid) if pid else None

@@ -109,10 +109,7 @@ class ServerProbe:
         if process and self._workers:
             return self._workers.add_to(process)
         if process and self._segments and process.write_calls is None:
-            before = self._earlier[1] if self._earlier else None
-            idle = before is not None and before.cpu_s == process.cpu_s
-            sent = before.write_calls if before and idle else self._segments.read()
-            return replace(process, write_calls=sent)
+            return replace(process, write_calls=self._segments.read())
         return process
 
     def _load_since_last(self, process: Process) -> tuple[float, float]:
@@ -133,8 +130,9 @@ def _own_log_file(found: Found) -> Path | None:
         return None
     if not name.startswith("/"):
         return Path(folder, "cwd", name)
-    inside = f"{folder}/root"  # a container's; another user's is closed, but as a rule our own
-    return Path(inside + name if os.access(inside, os.X_OK) else name)
+    # Another user's root is closed to us, but outside a container it is our own.
+    inside = found.launch.supervisor == "container" or os.access(f"{folder}/root", os.X_OK)
+    return Path(f"{folder}/root{name}" if inside else name)
 
 
 def _segments_for_writes(found: Found) -> SentSegments | None:

@@ -18,6 +18,7 @@ from spilltop.probes.servers.base import (
 )
 from spilltop.probes.servers.exposition import read_metrics, whole
 from spilltop.probes.servers.llama_flags import MAX_VALUE_CHARACTERS
+from spilltop.probes.unavailable import Unavailable
 
 _RUNNING = "vllm:num_requests_running"
 _WAITING = "vllm:num_requests_waiting"
@@ -34,6 +35,7 @@ _RENAMED = {
     "--model": "--hf-repo",  # never a GGUF file whose header we could read
     "--served-model-name": "--alias",
     "--ssl-certfile": "--ssl-cert-file",
+    "--uds": "--host",
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
@@ -80,7 +82,10 @@ class VllmConversation(Conversation):
         return "ready", self._props
 
     def poll(self) -> Work | None:
-        totals = read_totals(self.http.get("/metrics").body)
+        reply = self.http.get("/metrics")
+        if reply.status >= 500:
+            raise Unavailable("failed", f"/metrics answered with status {reply.status}")
+        totals = read_totals(reply.body)
         self.pollable = totals is not None
         return Work(totals=totals) if totals else None
 
@@ -115,7 +120,7 @@ def _arguments(candidate: Candidate) -> list[str] | None:
     """The server's own arguments. None if the process is no vLLM server."""
     name, *arguments = candidate.python_command or [candidate.program, *candidate.argv[1:]]
     if name in ("vllm", "vllm.entrypoints.cli.main") and arguments[:1] == ["serve"]:
-        return arguments[1:]
+        return None if "--headless" in arguments else arguments[1:]  # a node with no API
     return arguments if _SERVER_MODULE.fullmatch(name) else None
 
 
