@@ -2,50 +2,55 @@
 
 import sys
 import tempfile
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
 
 from scripts.terminal_image import save
+from spilltop import screen
 from spilltop.commands.demo import RECORDING
 from spilltop.diagnosis.engine import Diagnosis
-from spilltop.probes.recording import Recorder, read_recording
-from tests.support.programs import ROOT, SPILLTOP
+from spilltop.probes.recording import read_recording
+from tests.support.programs import ROOT
 from tests.support.tmux import Pane
 
 SHOTS = {
-    "healthy": (None, (120, 40)),
-    "offload": ("partial-offload", (120, 40)),
-    "thrashing": ("thrashing", (120, 40)),
-    "small-pane": ("partial-offload", (60, 16)),
+    "healthy": ("HEALTHY", (120, 40)),
+    "offload": ("OFFLOAD", (120, 40)),
+    "thrashing": ("THRASHING", (120, 40)),
+    "small-pane": ("OFFLOAD", (60, 16)),
 }
 
 
-def samples_until(finding_id):
-    """Up to the last decode under this verdict."""
-    samples = list(read_recording(RECORDING))
+def play_until(label):
+    """Stops in the last steady decode under this verdict."""
+    frames = list(Diagnosis().frames(read_recording(RECORDING)))
     last = max(
         index
-        for index, frame in enumerate(Diagnosis().frames(samples))
-        if frame.verdict.finding_id == finding_id
-        and any(server.decode_tokens_per_s for server in frame.servers)
+        for index, frame in enumerate(frames)
+        for server in frame.servers
+        if frame.verdict.label == label and server.phase == "decode" and server.phase_elapsed_s > 4
     )
-    return samples[:last]
+
+    def held():
+        yield from frames[:last]
+        threading.Event().wait()
+
+    screen.show(held(), "demo")
 
 
-def shoot(name, finding_id, size):
-    with tempfile.TemporaryDirectory() as scratch:
-        excerpt = Path(scratch, "demo")
-        with closing(Recorder(excerpt)) as recorder:
-            for sample in samples_until(finding_id):
-                recorder.write(sample)
-        command = [*SPILLTOP, "replay", excerpt, "--speed", 1000]
-        with closing(Pane(Path(scratch), command, size, {"TZ": "UTC"})) as pane:
-            pane.wait_for("ENDED")
-            time.sleep(1)
-            save(pane.dump(), ROOT / "screenshots" / f"{name}.svg")
+def shoot(label, size, path):
+    code = f"from scripts.screenshots import play_until; play_until({label!r})"
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Pane(Path(scratch), [sys.executable, "-c", code], size)) as pane,
+    ):
+        pane.wait_for(label)
+        time.sleep(1)
+        save(pane.dump(), path)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or SHOTS:
-        shoot(name, *SHOTS[name])
+    for name, shot in SHOTS.items():
+        shoot(*shot, ROOT / "screenshots" / f"{name}.svg")
