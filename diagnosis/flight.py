@@ -63,7 +63,7 @@ class Flight:
             self._count(count, now)
         if earlier and slot.prefilled_tokens and slot.prefilled_tokens != earlier.prefilled_tokens:
             self._step(slot.prefilled_tokens, now, from_zero=earlier.prefilled_tokens == 0)
-        self.slot, self.finished, self._summary = slot, self.finished or not slot.busy, None
+        self.slot, self.finished, self._summary = slot, not slot.busy or self._logged_end, None
 
     def amend(self, **changes: object) -> None:
         vars(self).update(changes, _summary=None)
@@ -74,6 +74,10 @@ class Flight:
             self.timed_prefill = (log.prefilled_tokens, log.prefill_s)
         if log.decoded_tokens and log.decode_s:
             self.timed_decode = (log.decoded_tokens, log.decode_s)
+
+    @property
+    def _logged_end(self) -> bool:
+        return self.log is not None and self.log.finished
 
     @property
     def live_tokens_per_s(self) -> float | None:

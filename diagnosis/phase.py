@@ -43,6 +43,9 @@ class PhaseDetector:
             self._read_poll(poll, clock_offset_s)
         for logged in server.log.requests if server.log else ():
             self.ledger.read_log(logged, now, clock_offset_s)
+        if api.state != "ready" and self.poll:  # no poll will tell how those requests end
+            self.poll, self._totals = None, TotalsPhase()
+            self.ledger.finish_all_but(())
         busy = is_busy(server, cpu, gpus)
         if busy is not False or (cpu.cpus_used or 0) >= STALLED_CPUS:
             self._stirred_at = now

@@ -1,5 +1,7 @@
 """Matches each poll and log line to the request that it is about."""
 
+from collections.abc import Collection
+
 from spilltop.diagnosis.flight import Flight
 from spilltop.diagnosis.frame import Request
 from spilltop.diagnosis.rates import rise
@@ -33,14 +35,16 @@ class RequestLedger:
         if poll.slots is not None:
             for slot in poll.slots:
                 self._read_slot(slot, poll, clock_offset_s)
-            busy = {slot.task for slot in poll.slots if slot.busy}
-            for flight in self.active:
-                if flight.task not in busy:
-                    flight.amend(finished=True)
+            self.finish_all_but({slot.task for slot in poll.slots if slot.busy})
             self._slots = {slot.id: slot for slot in poll.slots}
         if poll.totals:
             self._read_totals(poll.totals, before)
         self._forget_old()
+
+    def finish_all_but(self, tasks: Collection[int | None]) -> None:
+        for flight in self.active:
+            if flight.task not in tasks:
+                flight.amend(finished=True)
 
     def read_log(self, log: LoggedRequest, now: float, clock_offset_s: float) -> None:
         if log.task not in self._flights:

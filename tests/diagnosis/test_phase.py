@@ -203,3 +203,11 @@ def test_dot_products_mean_decode_once_a_prefill_has_shown_other_kernels():
     assert scene.play("decode", 1, symbols=dots).servers[0].phase == "unknown"
     scene.play("prefill", 1, symbols={("mkl_blas_def_sgemm_kernel_0_zen", "libmkl_def.so"): 90})
     assert scene.play("decode", 1, symbols=dots).servers[0].phase == "decode"
+
+
+def test_a_request_that_ended_while_http_was_down_is_not_left_running():
+    script = Script()
+    script.tick([busy(0, 10)], [busy(0, 20)])
+    script.tick(state="unreachable")
+    assert [script.tick(cpus=0).phase for _ in range(5)] == ["idle"] * 5
+    assert script.tick([busy(0, 90)]).phase == "decode"
