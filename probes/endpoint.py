@@ -99,7 +99,7 @@ def find_listener(launch: Launch, default_ports: Collection[int]) -> Listener | 
     asked = launch.flags.get("--port", "")
     ports = [int(asked)] if asked.isdecimal() and len(asked) < 6 else list(default_ports)
     try:
-        candidates = _listeners_of(psutil.Process(launch.pid), ports)
+        candidates = _listeners_of(psutil.Process(launch.pid), ports, port_is_known=bool(asked))
     except psutil.Error:
         return None
     return min(candidates, key=lambda found: (found.port not in ports, found.port), default=None)
@@ -124,12 +124,20 @@ def _socket_path(launch: Launch, pid: int, path: str) -> str:
     raise Unavailable("denied", f"{path} is in a directory that we may not see", rerun_as_root())
 
 
-def _listeners_of(process: psutil.Process, likely_ports: Collection[int]) -> list[Listener]:
+def _listeners_of(
+    process: psutil.Process, likely_ports: Collection[int], *, port_is_known: bool
+) -> list[Listener]:
     uid = process.uids().effective
     if not psutil.LINUX:
         listening = (c for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN)
         return [Listener(c.laddr[0], c.laddr[1], uid, 0) for c in listening if c.laddr]
     table, opened = listeners(process.pid), open_files(process.pid)
-    if opened is None:  # another user's descriptors are hidden, but a socket's owner is not
-        return [found for found in table if found.uid == uid and found.port in likely_ports]
-    return [found for found in table if f"socket:[{found.inode}]" in opened]
+    if opened is not None:
+        return [found for found in table if f"socket:[{found.inode}]" in opened]
+    # Another user's descriptors are hidden, but a socket's owner is not.
+    owned = [found for found in table if found.uid == uid]
+    # So are its variables, which may set the port. A container that serves only one settles that.
+    public = [found for found in owned if found.host in _LOOPBACK_FOR]
+    if not port_is_known and len(public) == 1 and not is_in_our_network(public[0]):
+        return public
+    return [found for found in owned if found.port in likely_ports]

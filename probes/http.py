@@ -113,11 +113,8 @@ class Http:
     def _connect(self) -> socket.socket:
         endpoint = self._endpoint
         try:
-            if endpoint.socket_path:
-                return _connect_to_file(endpoint.socket_path)
-            with network_of(endpoint.network_pid) if endpoint.network_pid else nullcontext():
-                plain = socket.create_connection((endpoint.host, endpoint.port), PROMPT_ANSWER_S)
-            plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            path = endpoint.socket_path
+            plain = _connect_to_file(path) if path else _connect_to_port(endpoint)
             return self._secured(plain) if endpoint.secure else plain
         except OSError as error:
             raise Unavailable("failed", f"cannot connect: {error.strerror or error}") from None
@@ -160,6 +157,13 @@ class _Answer(io.RawIOBase):
         if self._received > MAX_ANSWER_BYTES:
             raise Unavailable("failed", f"{self._path} sent over {MAX_ANSWER_BYTES >> 20} MiB")
         return count
+
+
+def _connect_to_port(endpoint: Endpoint) -> socket.socket:
+    with network_of(endpoint.network_pid) if endpoint.network_pid else nullcontext():
+        connection = socket.create_connection((endpoint.host, endpoint.port), PROMPT_ANSWER_S)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return connection
 
 
 def _connect_to_file(path: str) -> socket.socket:

@@ -17,6 +17,7 @@ from tests.support.watcher import source
 
 LIMIT_BYTES = 1 << 30
 FAST = ("--interval", 0.2)
+PORT_AS_A_VARIABLE = ["sh", "-c", 'export LLAMA_ARG_PORT=$2; shift 2; exec "$0" "$@"']
 
 
 @pytest.fixture
@@ -40,10 +41,10 @@ def serve_inside(box, neighbour, serve, models, tmp_path):
     folder.mkdir()
     box.run('mount -t tmpfs tmpfs "$1"; cp "$2" "$1"', folder, models.tiny)
 
-    def start(*flags):
+    def start(*flags, wrapper=()):
         with network_of(box.init_pid):
             flags = ("-m", folder / "tiny.gguf", "-t", 1, "-c", 1024, *flags)
-            server = serve(*flags, wrapper=box.wrapper, port=neighbour.port)
+            server = serve(*flags, wrapper=[*box.wrapper, *wrapper], port=neighbour.port)
         server.pid = psutil.Process(server.pid).children()[0].pid
         return server
 
@@ -63,9 +64,10 @@ def test_root_on_the_host_sees_all_of_a_server_that_listens_only_inside(
     assert neighbour.requests == []
 
 
-def test_an_ordinary_user_reaches_it_over_the_bridge(box, neighbour, serve_inside, watch):
+@pytest.mark.parametrize("wrapper", [(), PORT_AS_A_VARIABLE], ids=["flag", "variable"])
+def test_an_ordinary_user_reaches_it_over_the_bridge(box, neighbour, serve_inside, watch, wrapper):
     box.join_bridge()
-    server = serve_inside("--host", "0.0.0.0")
+    server = serve_inside("--host", "0.0.0.0", wrapper=wrapper)
     watcher = watch("--pid", server.pid, *FAST, wrapper=as_user(MONITOR_UID))
     with network_of(box.init_pid):
         seen = until_decoding(server, watcher, phase_source="slots")
