@@ -44,7 +44,7 @@ def test_llama_cpp_python_is_watched_without_a_single_request(spawn, watch, mode
     settings = ("--model", models.dense, "--n_threads", 1, "--n_threads_batch", 1, "--n_ctx", 1024)
     process, log = spawn(
         python, "-m", "llama_cpp.server", "--host", "127.0.0.1", "--port", port, *settings,
-        "--flash_attn", "true", "--api_key", "open-sesame",
+        "--api_key", "open-sesame",
     )  # fmt: skip
     watcher = watch("--pid", process.pid, *QUICK)
     watcher.until_server(kind="llama-cpp-python", phase="loading")
