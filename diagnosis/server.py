@@ -18,7 +18,7 @@ from spilltop.diagnosis.rates import rate
 from spilltop.diagnosis.rules.base import Rule
 from spilltop.diagnosis.runs import Run
 from spilltop.diagnosis.verdict import verdict
-from spilltop.probes.readings.api import Totals
+from spilltop.probes.readings.api import Props, Totals
 from spilltop.probes.readings.sample import Server
 
 # A pasted dmon log may be two lines long, and there will be no more to wait for.
@@ -80,20 +80,21 @@ class ServerDiagnosis:
         resting = self._worked_at is not None and not activity.busy and activity.phase != "stalled"
         idle_s = round(now - (self._worked_at or 0), 1) if resting else None
         since, poll = detector.timeline.since, detector.poll
+        props = server.api.props if server.api else Props()
         own_cgroup = server.cgroup is not None and bool(server.cgroup.pressure)
         frame = ServerFrame(
             pid=launch.pid,
             kind=launch.kind,
             verdict=verdict(case, findings, self._board, idle_s),
             program=launch.program,
-            version=server.api.props.version if server.api else None,
+            version=props.version,
             address=server.address,
             model=model_name(server),
             quant=server.model.quant if server.model else None,
             backend=footprint.backend,
             flags=launch.flags,
             context_tokens=footprint.settings.context_tokens,
-            slots=footprint.settings.slots if footprint.settings.context_tokens else None,
+            slots=footprint.settings.slots if footprint.placement or props.slots else None,
             busy_slots=len(detector.ledger.active)
             if poll and poll.slots is not None
             else self._totals.running,

@@ -51,3 +51,4 @@ from_debian
 from_conda_forge llama-8224 'llama.cpp=8224=cpu*'
 from_conda_forge llama-5649 'llama.cpp=5649=cpu*'
 from_conda_forge ollama 'ollama=0.24.0=cpu*'
+from_conda_forge llama-cpp-python llama-cpp-python=0.3.16 'llama.cpp=6191=cpu*' python=3.12

@@ -1,4 +1,7 @@
+import os
 import shutil
+import signal
+import subprocess
 
 import pytest
 
@@ -11,3 +14,22 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     yield Models(folder)
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts a command, and ends it with all its children. Gives the process and its log."""
+    processes = []
+
+    def start(*command, **popen):
+        log = tmp_path / f"spawned-{len(processes)}.log"
+        with log.open("ab") as output:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            arguments = list(map(str, command))
+            processes.append(subprocess.Popen(arguments, start_new_session=True, **streams | popen))
+        return processes[-1], log
+
+    yield start
+    for process in processes:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

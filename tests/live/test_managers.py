@@ -7,12 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from tests.support import spawning
 from tests.support.llama_server import free_port, random_prompt
 from tests.support.programs import llama, program
 from tests.support.watcher import finding
-
-spawn = spawning.spawn
 
 QUICK = ("--interval", "0.5")
 

@@ -19,14 +19,11 @@ from spilltop.probes.http import Http
 from spilltop.probes.sampler import Sampler
 from spilltop.probes.servers import ollama_daemon
 from spilltop.probes.target import RemoteTarget
-from tests.support import spawning
 from tests.support.llama_server import free_port, random_prompt, wait_for
 from tests.support.ollama import Ollama, ollama_program
 from tests.support.programs import ROOT, llama
 from tests.support.users import MONITOR_UID, SERVER_UID, as_user, home_of
 from tests.support.watcher import source
-
-spawn = spawning.spawn
 
 QUICK = ("--interval", "0.5")
 

@@ -9,13 +9,11 @@ import httpx
 import psutil
 import pytest
 
-from tests.support import spawning, vllm_stand_in
+from tests.support import vllm_stand_in
 from tests.support.llama_server import free_port, wait_for
 from tests.support.ollama import random_text
 from tests.support.programs import TOOLS, missing
 from tests.support.watcher import source
-
-spawn = spawning.spawn
 
 QUICK = ("--interval", "0.5")
 BUSY_CHILD = """

@@ -10,10 +10,7 @@ from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess, GpuSurvey
 from spilltop.probes.readings.system import Process
 from spilltop.probes.segments import SentSegments
 from spilltop.probes.workers import Workers
-from tests.support import spawning
 from tests.support.llama_server import wait_for
-
-spawn = spawning.spawn
 
 
 @pytest.fixture
