@@ -14,6 +14,8 @@ from_debian() {
     command -v tmux >/dev/null || wanted+=(tmux)
     command -v ip >/dev/null || wanted+=(iproute2)
     command -v prometheus >/dev/null || wanted+=(prometheus)
+    command -v openssl >/dev/null || wanted+=(openssl)
+    command -v systemd-cat >/dev/null || wanted+=(systemd)
     command -v perf >/dev/null || wanted+=("$(perf_package)")
     compgen -G '/usr/share/vulkan/icd.d/lvp_icd*' >/dev/null || wanted+=(mesa-vulkan-drivers)
     [ ${#wanted[@]} -gt 0 ] || return 0

@@ -27,7 +27,8 @@ PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
 _NOBODY_MAY_TRACE = 3
 # Only the innermost frame is read. The outermost is the command line, which may hold a key.
 _INNERMOST = re.compile(
-    r';([^;\s"]{1,500}) \(([^;\n]{1,4096}\.py|<[\w. ]{1,100}>)\) (\d{1,9})$', re.MULTILINE
+    r';([^;\s"]{1,500}) \(([^;\n]{1,4096}\.py|[\w.-]{1,255}|<[\w. ]{1,100}>)\) (\d{1,9})$',
+    re.MULTILINE,
 )
 
 

@@ -165,3 +165,8 @@ def test_ubuntus_empty_wrapper_gives_way_to_another_kernels_perf(tmp_path, monke
 def test_py_spy_is_found_though_it_is_not_on_the_path(monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
     assert os.access(py_spy.find_py_spy(), os.X_OK)
+
+
+def test_a_script_with_no_ending_is_sampled_too():
+    (hit,) = py_spy.parse_stacks('process 7:"python serve";<module> (serve);spin (serve) 9\n', 0.0)
+    assert (hit.symbol, hit.library, hit.count) == ("spin", "serve", 9)
