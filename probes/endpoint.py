@@ -79,6 +79,9 @@ def find_endpoint(launch: Launch, default_ports: Collection[int]) -> Endpoint | 
         return Endpoint(path, 0, prefix, secure, socket_path=_socket_path(launch, pid, path))
     listener = find_listener(launch, default_ports)
     if listener is None:
+        # llama-server listens before it loads, so waiting would not help.
+        if launch.kind == "llama.cpp" and "--port" not in flags and open_files(pid) is None:
+            raise Unavailable("denied", "its port is in variables closed to us", rerun_as_root())
         return None
     endpoint = Endpoint(
         _LOOPBACK_FOR.get(listener.host, listener.host), listener.port, prefix, secure

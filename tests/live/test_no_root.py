@@ -1,10 +1,13 @@
 """The server belongs to one ordinary user, and the monitor to another."""
 
+import os
 import shlex
 
 from tests.support.cgroups import child_cgroup, uncached_copy
+from tests.support.llama_server import free_port, wait_for
 from tests.support.load import until_decoding, until_thrashing
 from tests.support.nvml_stand_in import NvmlStandIn, SimulatedGpu
+from tests.support.programs import llama
 from tests.support.users import MONITOR_UID, SERVER_UID, as_user
 from tests.support.watcher import finding, source
 
@@ -48,3 +51,12 @@ def test_it_flags_thrashing_with_the_pressure(serve, watch, models, tmp_path):
     assert "its cgroup is limited to" in finding(frame, "thrashing")["title"]
     if source(frame, "pressure")["state"] == "ok":
         assert frame["pressure"]["io"]["some_percent"] > 0
+
+
+def test_a_port_that_only_its_variables_name_leaves_the_outside_signals(spawn, watch, models):
+    command = (*as_user(SERVER_UID, models.tiny), llama(), "-m", models.tiny, "-c", 512)
+    server, log = spawn(*command, env=os.environ | {"LLAMA_ARG_PORT": str(free_port())})
+    wait_for(lambda: "listening" in log.read_text(), "the server")
+    watcher = watch("--pid", server.pid, "--interval", 0.2, wrapper=as_user(MONITOR_UID))
+    watcher.until_server(phase="idle", phase_source="process")
+    assert source(watcher.frames[-1], "http")["remedy"].startswith("sudo /")
