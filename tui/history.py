@@ -57,7 +57,7 @@ class History:
                     seconds = covered[-1:] if name == "sampled" else covered
                     self._series[owner, name].put(seconds, value)
         for seat, server in zip(moment.seats, frame.servers, strict=True):
-            self._fill_in_prefill(moment, ("server", seat), server)
+            self._fill_in_speeds(moment, ("server", seat), server)
         self.archive.add(moment, needed=self._follow_findings(moment))
         self.latest = moment
         return moment
@@ -70,14 +70,21 @@ class History:
         series = self._series.get((owner, name))
         return series.between(start, stop) if series else [NO_VALUE] * (stop - start)
 
-    def _fill_in_prefill(self, moment: Moment, owner: Owner, server: ServerFrame) -> None:
-        """Many builds give the speed of a prefill only once it is over."""
-        series = self._series.get((owner, "prefill"))
+    def _fill_in_speeds(self, moment: Moment, owner: Owner, server: ServerFrame) -> None:
+        """The speed of a short answer, and on many builds of a prefill, comes only afterwards."""
+
+        def fill(phase: str, start_s: float, length_s: float, tokens_per_s: float) -> None:
+            if series := self._series.get((owner, phase)):
+                seconds = range(round(start_s) - 1, round(start_s + length_s) + 1)
+                series.fill(seconds[-KEPT_S:], tokens_per_s)
+
         for request in server.requests[-_FILLED_REQUESTS:]:
-            if series and request.prefill_tokens_per_s and request.first_token_s:
-                start = moment.second - round(moment.frame.time - request.start_time)
-                seconds = range(start - 1, start + round(request.first_token_s) + 1)[-KEPT_S:]
-                series.fill(seconds, request.prefill_tokens_per_s)
+            start_s = moment.second - (moment.frame.time - request.start_time)
+            prefill_s = request.first_token_s or 0
+            if request.prefill_tokens_per_s and prefill_s:
+                fill("prefill", start_s, prefill_s, request.prefill_tokens_per_s)
+            if request.finished and (speed := request.decode_tokens_per_s):
+                fill("decode", start_s + prefill_s, (request.decoded_tokens or 0) / speed, speed)
 
     def _seconds_covered(self, moment: Moment) -> range:
         start = moment.second

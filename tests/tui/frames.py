@@ -59,7 +59,6 @@ HEALTHY = Verdict(
     checked=("thrashing", "partial-offload"),
     unchecked={"slow-build": "there is no log"},
 )
-WAITING = Verdict("waiting", "WAITING", "No server is running")
 PROFILE = PhaseProfile(
     "perf",
     1200,

@@ -1,7 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from spilltop.diagnosis.frame import CpuUse, GpuFrame, Memory, Placement
+from spilltop.diagnosis.frame import CpuUse, GpuFrame, Hotspot, Memory, Placement, Usage
+from spilltop.diagnosis.text import GIB, MIB
+from spilltop.diagnosis.verdict import NO_SERVER
 from spilltop.probes.readings.source import SourceStatus
 from tests.tui import frames
 from tests.tui.frames import OFFLOAD, PID, THRASHING, frame, gpu, server, working
@@ -31,7 +33,7 @@ def test_a_simulated_gpu_and_the_banner_are_labelled_at_every_size(size):
 @pytest.mark.parametrize("size", SIZES)
 def test_an_idle_verdict_gives_its_age_and_what_was_not_checked(size):
     idle = server("idle", verdict=replace(frames.HEALTHY, age_s=240))
-    assert "as of 4 min ago · 1 not checked" in Screen(frame(servers=(idle,)), size=size).text
+    assert "as of 4 min ago · 1 rule unchecked" in Screen(frame(servers=(idle,)), size=size).text
 
 
 def test_a_standard_pane_holds_the_dmon_meters_memory_and_hotspots():
@@ -64,7 +66,12 @@ def test_a_gap_in_the_frames_is_blank_but_a_slow_interval_is_not():
 
 
 def test_prefill_shows_its_time_progress_and_time_left():
-    assert "prefill 44% · 5 s left · 3 s so far" in Screen(working(8), size=(60, 40)).text
+    screen = Screen(working(8), size=(60, 40))
+    assert "prefill 44% · 5 s left" in screen.text
+    assert "for 3 s" in screen.line("phase")
+    assert "so far" not in screen.text
+    screen.size = 55, 40
+    assert "3 s so far" in screen.text
 
 
 def test_a_prefill_speed_that_comes_late_is_filled_in():
@@ -72,6 +79,15 @@ def test_a_prefill_speed_that_comes_late_is_filled_in():
     screen = Screen(*(frame(second, servers=(blind,)) for second in range(7)), size=(80, 24))
     assert screen.line("prefill")[33:].strip() == ""
     assert screen.receive(frame(7)).line("prefill")[33:].strip() == "▆▆▆▆▆▆▆_"
+
+
+def test_the_speed_of_an_answer_too_short_to_time_live_is_filled_in():
+    request = replace(frames.REQUEST, first_token_s=0.1, decoded_tokens=20, decode_tokens_per_s=10)
+    blind = server(decode_tokens_per_s=None, requests=())
+    screen = Screen(*(frame(second, servers=(blind,)) for second in range(2)), size=(80, 24))
+    assert screen.line("decode")[33:].strip() == ""
+    screen.receive(frame(2, servers=(server("idle", requests=(request,)),)))
+    assert screen.line("decode")[33:].strip() == "▇▇_"
 
 
 def test_an_inferred_phase_is_marked():
@@ -137,14 +153,47 @@ def test_without_a_profile_threads_and_the_enabling_command_show():
 
 def test_a_restart_shows_before_and_after():
     words = Screen(frame(servers=(server(comparison=frames.COMPARISON),)), size=(80, 24)).words
-    for expected in ("--ctx-size 32768 → 12288", "decode 11.4 → 31.0 tok/s ×2.7", "32 → 41"):
+    for expected in ("-c 32768 → 12288 · with -fa on", "decode 11.4 → 31.0 tok/s ×2.7", "32 → 41"):
         assert expected in words
+
+
+def test_a_changed_model_is_shown_by_file_name_and_a_dropped_flag_with_its_value():
+    flags = {"--model": ("/models/q8.gguf", "/models/q4.gguf"), "--threads": ("8", None)}
+    restarted = server(comparison=replace(frames.COMPARISON, changed_flags=flags))
+    assert "--model q8.gguf → q4.gguf · without -t 8" in Screen(frame(servers=(restarted,))).text
+
+
+def test_a_long_symbol_gives_up_its_template_arguments_and_a_long_summary_its_second_clause():
+    symbol = "tinyBLAS<block_q8_0, pair<int, int>, float>::gemm<4>"
+    profile = replace(
+        frames.PROFILE,
+        summary="The CPU computes the model (96%); it is not waiting for a GPU",
+        hotspots=(Hotspot(symbol, "libggml-cpu.so", "weights", 0.96),),
+    )
+    screen = Screen(frame(servers=(server(profiles={"decode": profile}),)))
+    assert "tinyBLAS<…>::gemm<4> libggml-cpu" in screen.words
+    assert "The CPU computes the model (96%) " in screen.text
+    assert symbol in screen.press("h").text
+    assert profile.summary in screen.text
+
+
+@pytest.mark.parametrize(
+    ("compute_mib", "legend"),
+    [
+        (33, "weights ~2.0 KV ~0.5 compute ~0.03"),
+        (3, "weights ~2.0 GiB KV ~512 MiB compute ~3 MiB"),
+    ],
+)
+def test_a_memory_legend_never_mixes_bare_gib_with_mib(compute_mib, legend):
+    memory = Memory(ram=Usage(2 * GIB, GIB // 2, compute_mib * MIB), resident_bytes=3 * GIB)
+    assert legend in Screen(frame(servers=(server(memory=memory),))).words
 
 
 def test_with_no_server_it_shows_the_machine_and_offers_the_demo():
-    words = Screen(frame(servers=(), verdict=frames.WAITING)).words
+    words = Screen(frame(servers=(), verdict=NO_SERVER)).words
     for expected in ("WAITING", "spilltop demo", "host cpu 6.2 of 12", "RAM 6.0/32 GiB"):
         assert expected in words
+    assert not any(absent in words for absent in ("fix:", "evidence"))
 
 
 def test_a_dmon_log_shows_its_gpu_and_verdict_alone():

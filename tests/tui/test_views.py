@@ -1,5 +1,7 @@
 import subprocess
 
+from msgspec.structs import replace
+
 from spilltop.probes.readings.source import SourceStatus
 from tests.tui import frames
 from tests.tui.frames import OFFLOAD, STARVED, THRASHING, frame, story, working
@@ -46,7 +48,21 @@ def test_the_dmon_table_follows_its_newest_line_and_scrolls_back():
 def test_requests_say_in_place_why_a_column_is_empty():
     screen = Screen(frame()).press("r")
     assert "[1] cached: needs the server's log" in screen.text
-    assert "2,900 [1] – ~7.10 s ~410 – ~11.4 3,080" in screen.words
+    assert "2,900 [1] ~7.10 s ~410 – ~11.4 3,080" in screen.words
+    assert "queued" not in screen.text
+
+
+def test_a_request_shows_its_wait_and_what_is_known_of_its_prompt():
+    request = replace(frames.REQUEST, prompt_tokens=None, prefilled_tokens=640, queued_s=2.5)
+    screen = Screen(frame(servers=(frames.server(requests=(request,)),))).press("r")
+    assert "640+ [1] 2.50 s ~7.10 s" in screen.words
+
+
+def test_a_server_that_reports_no_requests_does_not_promise_any():
+    silent = frames.server(requests=(), request_gaps={"first_token_s": "it does not tell"})
+    text = Screen(frame(servers=(silent,))).press("r").text
+    assert "it does not tell" in text
+    assert "yet" not in text
 
 
 def test_hotspots_are_kept_apart_by_phase():

@@ -1,7 +1,9 @@
 """What a restart changed, and what that did."""
 
 from collections.abc import Callable
+from pathlib import Path
 
+from spilltop.diagnosis.dialect import SHORT_NAMES
 from spilltop.diagnosis.frame import Comparison, Measure
 from spilltop.diagnosis.text import size, speed
 from spilltop.tui.figures import count, figure, seconds
@@ -15,10 +17,14 @@ _SEPARATOR: Span = ("   ", PLAIN)
 
 
 def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
-    comparison = scene.server.comparison if scene.server else None
-    if comparison is None:
+    server = scene.server
+    if server is None or (comparison := server.comparison) is None:
         return []
-    flags = [(_change(flag, *values), PLAIN) for flag, values in comparison.changed_flags.items()]
+    names = SHORT_NAMES if server.kind == "llama.cpp" else {}
+    flags = [
+        (_change(names.get(flag, flag), *values), PLAIN)
+        for flag, values in comparison.changed_flags.items()
+    ]
     title = "before → after"
     rows = [rule(title, width, *(flags or [("same flags", FAINT)]))]
     entries = _measures(comparison)
@@ -30,14 +36,18 @@ def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
 
 def _change(flag: str, before: str | None, after: str | None) -> str:
     if before is None:
-        return f"+ {flag} {after or ''}".rstrip()
-    return f"no {flag}" if after is None else f"{flag} {before} → {after}"
+        return f"with {flag} {after or ''}".rstrip()
+    if after is None:
+        return f"without {flag} {before}".rstrip()
+    if flag == "--model" and Path(before).name != Path(after).name:
+        before, after = Path(before).name, Path(after).name
+    return f"{flag} {before} → {after}"
 
 
 def _measures(comparison: Comparison) -> list[Row]:
     decode = _measure("decode", comparison.decode_tokens_per_s, speed, " tok/s", better=1)
     if comparison.decode_tokens_per_s.after and decode and not comparison.like_depth:
-        decode.append((" at another depth", FAINT))
+        decode.append((" (context depth may differ)", FAINT))
     entries = [
         decode,
         _measure("prefill", comparison.prefill_tokens_per_s, speed, " tok/s", better=1),

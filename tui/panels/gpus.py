@@ -36,7 +36,7 @@ def gpu_panel(scene: Scene, width: int, height: int) -> list[Row]:
         # There is no row to spare, so the titles sit on the panel's rule.
         heading = "".join(text for text, _ in titles).ljust(width)
         heading = re.sub("(?<= ) +(?= )", lambda gap: "─" * len(gap[0]), heading)
-        return [[("─ ", FAINT), ("gpus", STRONG), (heading[6:], FAINT)], *rows]
+        return [[("─ ", FAINT), ("gpus ", STRONG), (heading[7:], FAINT)], *rows]
     return [rule("gpus", width, simulated, driver), titles, *rows, *_tenants(scene, width)][:height]
 
 

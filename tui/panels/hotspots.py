@@ -1,5 +1,7 @@
 """Where the server's CPU time goes: by symbol where it is profiled, or else by thread."""
 
+import re
+
 from spilltop.diagnosis.frame import CpuUse, Hotspot, PhaseProfile, SymbolClass
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.tui.figures import optional
@@ -32,6 +34,10 @@ CLASS_INKS: dict[SymbolClass, Ink] = {
 }
 _THREAD_CELLS = 36
 _ROOMY_HEIGHT = 7
+LEAST_SHARE = 0.005
+"""Up to this, a share would read as 0%."""
+# Short arguments stay, as they tell gemm<2> from gemm<4>.
+_TEMPLATE_ARGUMENTS = re.compile(r"<(?:[^<>]|<[^<>]*>){5,}>")
 
 
 def hotspot_panel(scene: Scene, width: int, height: int, phase: str | None = None) -> list[Row]:
@@ -72,9 +78,12 @@ def counters(cpu: CpuUse) -> list[Span]:
 
 
 def profile_rows(profile: PhaseProfile, width: int, height: int) -> list[Row]:
-    rows = wrap([MARGIN], (profile.summary, PLAIN), width - 1, 2 if height > 5 else 1)
+    summary = profile.summary
+    if len(summary) > width - 2:
+        summary = summary.partition(";")[0]
+    rows = wrap([MARGIN], (summary, PLAIN), width - 1, 2 if height > 5 else 1)
     shown = profile.hotspots[: max(height - len(rows), 0)]
-    return rows + [_hotspot(hotspot, width) for hotspot in shown]
+    return rows + [_hotspot(each, width) for each in shown if each.share > LEAST_SHARE]
 
 
 def _hotspot(hotspot: Hotspot, width: int) -> Row:
@@ -82,8 +91,12 @@ def _hotspot(hotspot: Hotspot, width: int) -> Row:
     row = [(f"{hotspot.share:5.0%} ", STRONG)]
     if width >= 76:
         row += [*gauge(hotspot.share, 8, ink), MARGIN]
-    row += [(hotspot.symbol_class.replace("gpu-", "GPU ").ljust(10), ink), (hotspot.symbol, PLAIN)]
+    row.append((hotspot.symbol_class.replace("gpu-", "GPU ").ljust(10), ink))
     library = [(f"  {hotspot.library.partition('.so')[0]}", FAINT)]
+    symbol = hotspot.symbol
+    if length(row + library) + len(symbol) >= width:
+        symbol = _TEMPLATE_ARGUMENTS.sub("<…>", symbol)
+    row.append((symbol, PLAIN))
     if width < 56 or length(row + library) >= width:
         return clip(row, width - 1)
     return spread(row, library, width - 1)
@@ -116,10 +129,11 @@ def no_profile(source: SourceStatus | None, width: int, limit: int) -> list[Row]
     if source.state in ("ok", "waiting"):
         return [[(" symbols appear once the server has worked for a moment", FAINT)]]
     lead = [(f" {source.name}: ", WARNING)]
+    detail = (source.detail.removeprefix(f"{source.name} is "), PLAIN)
     if not source.remedy:
-        return wrap(lead, (source.detail, PLAIN), width - 1, limit)
+        return wrap(lead, detail, width - 1, limit)
     for rows in (
-        wrap(lead, (source.detail, PLAIN), width - 1) + remedy(source.remedy, width),
+        wrap(lead, detail, width - 1) + remedy(source.remedy, width),
         [[*lead, (source.remedy, ACCENT)]],
     ):
         if len(rows) <= limit and length(rows[0]) <= width:

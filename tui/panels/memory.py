@@ -34,7 +34,7 @@ def memory_panel(scene: Scene, width: int, height: int) -> list[Row]:
         return []
     estimated = memory.estimate and bool(memory.vram or memory.ram)
     notes = [*_placement(server.placement if server else None, memory)]
-    rows = [rule("memory", width, *notes, ("~ estimated" if estimated else "", FAINT))]
+    rows = [rule("memory", width, *notes, ("sizes estimated" if estimated else "", FAINT))]
     with_bars = height >= 1 + 2 * len(pools) + bool(facts)
     for name, used, total, parts in pools:
         amount = MISSING if used is None or total is None else out_of(used, total)
@@ -98,13 +98,14 @@ def _bar(parts: Parts, total: int, width: int) -> Row:
 
 
 def _legend(parts: Parts, width: int, estimated: bool) -> Row:
-    """In the unit of the total, unless the parts are too small for it."""
-    in_gib = any(part >= GIB for name, part in parts.items() if name != "free")
+    """In the unit of the total, unless a part is too small for it. Then each names its own."""
+    sizes = [part for name, part in parts.items() if part > 0 and name != "free"]
+    in_gib = bool(sizes) and max(sizes) >= GIB and min(sizes) >= GIB / 100
     entries = []
     for name, part in parts.items():
         if part > 0:
             mark = "~" if estimated and name in ("weights", "KV", "compute") else ""
-            amount = f"{part / GIB:.1f}" if in_gib and part >= GIB / 20 else size(part)
+            amount = f"{part / GIB:.{1 if part >= GIB / 20 else 2}f}" if in_gib else size(part)
             entries.append([(f"{name} ", _FILLS[name][1]), (mark + amount, PLAIN)])
     return join(entries, width, GAP)
 

@@ -71,8 +71,10 @@ class Timeline:
             notes += [
                 optional(server.prefill_progress, "prefill {:.0%}".format, ink),
                 optional(server.prefill_left_s, lambda left: f"{duration(left)} left", ink),
-                optional(server.phase_elapsed_s, lambda spent: f"{duration(spent)} so far", ink),
             ]
+            if server.phase_inferred or not self._aside_cells:  # otherwise it is beside the phase
+                spent_s = server.phase_elapsed_s
+                notes.append(optional(spent_s, lambda spent: f"{duration(spent)} so far", ink))
         if server and server.phase_inferred:
             notes.append((f"phase inferred from {server.phase_source}", FAINT))
         if server:

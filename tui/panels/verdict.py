@@ -1,7 +1,7 @@
 """The answer: what holds the server back, and what to change."""
 
 from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Verdict
-from spilltop.diagnosis.text import duration
+from spilltop.diagnosis.text import counted, duration
 from spilltop.tui.figures import server_name
 from spilltop.tui.inks import FAINT, GOOD, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG, badge
 from spilltop.tui.rows import MARGIN, Row, Span, blank, clip, join, length, spread, wrap
@@ -16,12 +16,12 @@ def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> l
     label = (f" {LEVEL_MARKS[verdict.level]} {verdict.label} ", badge(LEVEL_INKS[verdict.level]))
     others = _others(scene, width) if height >= 4 else []
     height -= len(others)
-    fix = _fix(scene, width, height // 2) if height > 1 else []
+    fix = _fix(verdict, width, height // 2) if height > 1 else []
     title = (verdict.title, STRONG)
     rows = wrap([MARGIN, label, MARGIN], title, width - 1, height - len(fix), indent=2)
     if height <= 1:
         return rows
-    rows += _fix(scene, width, height - len(rows))
+    rows += _fix(verdict, width, height - len(rows))
     essential = len(rows)
     for evidence in verdict.evidence:
         proof = wrap([_INDENT, ("· ", FAINT)], (evidence, PLAIN), width - 1)
@@ -31,26 +31,22 @@ def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> l
     if caveats and not _annotate(rows, caveats, width) and essential < height:
         rows[height - 1 :] = []
         rows.append([_INDENT, *join(caveats, width - 3)])
-    _annotate(rows, [("enter: evidence", FAINT)], width)
+    if verdict.level != "waiting" or verdict.unchecked:
+        _annotate(rows, [("enter: evidence", FAINT)], width)
     return rows + others
 
 
-def _fix(scene: Scene, width: int, limit: int) -> list[Row]:
-    fix = scene.verdict.fix
-    if fix:
-        return wrap([_INDENT, ("fix: ", f"bold {GOOD}")], (fix, PLAIN), width - 1, limit)
-    if scene.verdict.level == "waiting" and not scene.server and scene.frame.host:
-        offer = "Meanwhile, `spilltop demo` plays a recording of a server in trouble."
-        return wrap([_INDENT], (offer, PLAIN), width - 1, limit)
-    return []
+def _fix(verdict: Verdict, width: int, limit: int) -> list[Row]:
+    lead = ("next: " if verdict.level == "waiting" else "fix: ", f"bold {GOOD}")
+    return wrap([_INDENT, lead], (verdict.fix, PLAIN), width - 1, limit) if verdict.fix else []
 
 
 def _caveats(verdict: Verdict) -> list[Span]:
     caveats = []
-    if verdict.age_s is not None:
+    if verdict.age_s is not None and verdict.level != "waiting":
         caveats.append((f"as of {duration(verdict.age_s)} ago", PLAIN))
     if verdict.unchecked:
-        caveats.append((f"{len(verdict.unchecked)} not checked", FAINT))
+        caveats.append((f"{counted(len(verdict.unchecked), 'rule')} unchecked", FAINT))
     return caveats
 
 

@@ -23,7 +23,8 @@ _COLUMNS: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "context_used_tokens": ("context", "in use", count),
 }
 _TIMINGS = ("first_token_s", "prefill_tokens_per_s", "decode_tokens_per_s")
-_SHED_ORDER = (1, 4, 7, 9, 3, 0, 5)
+_QUEUED_COLUMN = 4
+_SHED_ORDER = (1, _QUEUED_COLUMN, 7, 9, 3, 0, 5)
 
 
 def requests_page(scene: Scene, width: int) -> Page:
@@ -31,6 +32,8 @@ def requests_page(scene: Scene, width: int) -> Page:
     if server is None:
         return Page("requests", [[(" There is no server.", FAINT)]])
     gaps = {name: why for name, why in server.request_gaps.items() if name in _COLUMNS}
+    if not server.requests and (why := gaps.get("first_token_s")):  # then none will ever come
+        return Page("requests", wrap([MARGIN], (f"No list: {why}.", FAINT), width - 1))
     reasons = list(dict.fromkeys(gaps.values()))
     marks = {name: f"[{reasons.index(why) + 1}]" for name, why in gaps.items()}
     lines = [
@@ -38,6 +41,9 @@ def requests_page(scene: Scene, width: int) -> Page:
         [("", FAINT), *((unit, FAINT) for _, unit, _ in _COLUMNS.values())],
         *(_line(request, marks) for request in reversed(server.requests)),
     ]
+    if not any(request.queued_s for request in server.requests):
+        for line in lines:
+            line[_QUEUED_COLUMN] = ("", PLAIN)
     titles, units, *rows = table(lines, width, _SHED_ORDER)
     notes: list[Row] = []
     for number, reason in enumerate(reasons, 1):
@@ -57,7 +63,9 @@ def _line(request: Request, marks: dict[str, str]) -> Row:
     line = [(clock(request.start_time) + ("" if request.finished else "›"), ink)]
     for name, (_, _, write) in _COLUMNS.items():
         value = getattr(request, name)
-        if value is None and name in marks:
+        if value is None and name == "prompt_tokens" and request.prefilled_tokens:
+            line.append((f"{count(request.prefilled_tokens)}+", ink))  # some may have been cached
+        elif value is None and name in marks:
             line.append((marks[name], FAINT))
         elif value is not None and name in _TIMINGS and not request.exact:
             line.append((f"~{write(value)}", ink))
