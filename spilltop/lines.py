@@ -33,9 +33,14 @@ def print_frames(frames: Iterable[Frame], *, as_json: bool) -> None:
         sys.stdout.flush()
 
 
-def describe(finding: Finding) -> Iterator[str]:
+def heading(finding: Finding, name_server: bool) -> str:
+    owner = f", pid {finding.pid}" if name_server and finding.pid else ""
     cause = f" (caused by {finding.caused_by})" if finding.caused_by else ""
-    yield plain(f"{finding.severity}: {finding.id}{cause}: {finding.title}")
+    return f"{finding.severity}: {finding.id}{owner}{cause}"
+
+
+def describe(finding: Finding, name_server: bool) -> Iterator[str]:
+    yield plain(f"{heading(finding, name_server)}: {finding.title}")
     yield from (plain(f"  - {line}") for line in finding.evidence)
     yield plain(f"  fix: {finding.fix}")
 
@@ -54,7 +59,7 @@ def _table(frames: Iterable[Frame]) -> Iterator[str]:
         before, standing = standing, {(f.id, f.pid): f.severity for f in frame.findings}
         for finding in frame.findings:
             if before.get((finding.id, finding.pid)) != finding.severity:
-                lines += [f"# {line}" for line in describe(finding)]
+                lines += [f"# {line}" for line in describe(finding, len(frame.servers) > 1)]
         lines += [f"# cleared: {key[0]}" for key in before if key not in standing]
         failing = {(s.name, s.pid): s for s in frame.sources if s.state in ("failed", "stale")}
         lines += [plain(f"# {s.name}: {s.detail}") for k, s in failing.items() if k not in troubled]
@@ -76,9 +81,9 @@ def _row(frame: Frame, server: ServerFrame | None) -> str:
     verdict = server.verdict if server else frame.verdict
     simulated = " (simulated GPU)" if any(gpu.simulated for gpu in frame.gpus) else ""
     return _ROW.format(
-        time.strftime("%H:%M:%S", time.localtime(frame.time)),
+        _time(frame),
         _cell(server.pid if server else None),
-        server.phase + "?" * server.phase_inferred if server else "-",
+        "~" * server.phase_inferred + server.phase if server else "-",
         _cell(server.prefill_tokens_per_s if server else None),
         _cell(server.decode_tokens_per_s if server else None, 1),
         busiest(lambda gpu: gpu.sm_percent),
@@ -91,6 +96,14 @@ def _row(frame: Frame, server: ServerFrame | None) -> str:
         stall("cpu"),
         (verdict.finding_id or verdict.label.lower()) + simulated,
     )
+
+
+def _time(frame: Frame) -> str:
+    """A dmon log without timestamps is given as starting at a midnight in 1970."""
+    start = time.localtime(frame.time - frame.elapsed_s)
+    if (start.tm_year, start.tm_hour, start.tm_min, start.tm_sec) == (1970, 0, 0, 0):
+        return f"+{frame.elapsed_s:.0f}s"
+    return time.strftime("%H:%M:%S", time.localtime(frame.time))
 
 
 def _cell(value: float | None, digits: int = 0) -> str:

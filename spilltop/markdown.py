@@ -145,7 +145,8 @@ def _requests(requests: Sequence[Request]) -> str:
         [*headings, "Timed by"],
         (
             [
-                *map(_or_unknown, (r.prompt_tokens, r.cached_tokens, r.decoded_tokens)),
+                _prompt(r),
+                *map(_or_unknown, (r.cached_tokens, r.decoded_tokens)),
                 _or_unknown(r.first_token_s, _seconds),
                 _or_unknown(r.prefill_tokens_per_s, text.speed),
                 _or_unknown(r.decode_tokens_per_s, text.speed),
@@ -154,6 +155,12 @@ def _requests(requests: Sequence[Request]) -> str:
             for r in requests
         ),
     )
+
+
+def _prompt(request: Request) -> str:
+    if request.prompt_tokens is None and request.prefilled_tokens:
+        return f"at least {_count(request.prefilled_tokens)}"
+    return _or_unknown(request.prompt_tokens)
 
 
 def _hotspots(phase: str, profile: PhaseProfile) -> Iterator[str]:

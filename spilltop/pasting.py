@@ -31,8 +31,10 @@ _USER_MOUNT = re.compile(rf"(?<![\w/])((?:/run)?/media/){_NAME}(?=/)")
 
 _QUOTED_COMMAND = re.compile(r"\(?`[^`]+`[),.;:]*(?!\S)")  # as a fix writes one: a span already
 _WORD = re.compile(rf"{_QUOTED_COMMAND.pattern}|\S+")
-_HARMLESS_WORD = re.compile(r"""[-+("']*[^\W_](?:[^\W_]|[-+.,;%/=()'"×–])*:?|[×–·›/=]""")
+_LETTER = r"[^\W_](?:_(?=[^\W_]))?"  # between two letters, an underscore is not emphasis
+_HARMLESS_WORD = re.compile(rf"""[-+("']*{_LETTER}(?:{_LETTER}|[-+.,;%/=()'"×–])*:?|[×–·›/=]""")
 _LINKED_WORD = re.compile(r"www\.|gh-\d|[0-9a-f]{7}", re.IGNORECASE)
+_ESTIMATE_MARK = re.compile(r"(?<![^\s(])~(?=\d)")  # two tildes would strike the text between
 _LIST_MARKER = re.compile(r"\d+[.)]")
 
 
@@ -54,7 +56,7 @@ def code(text: str) -> str:
 
 def prose(text: str) -> str:
     """Words that could be markup go in code spans: backslashes do not stop mentions or links."""
-    words = _WORD.findall(redacted(text))
+    words = _WORD.findall(_ESTIMATE_MARK.sub("about ", redacted(text)))
     if words and _LIST_MARKER.fullmatch(words[0]):
         return _span(" ".join(words))
     runs = ((harmless, " ".join(run)) for harmless, run in groupby(words, _is_harmless))

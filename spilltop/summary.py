@@ -40,22 +40,26 @@ def in_words(frame: Frame) -> str:
 
 
 def _lines(frame: Frame) -> Iterator[str]:
-    yield f"{frame.verdict.label}: {frame.verdict.title}"
-    if frame.verdict.finding_id is None:
-        yield from (f"  - {line}" for line in frame.verdict.evidence)
-    if frame.verdict.fix:
-        yield f"  fix: {frame.verdict.fix}"
+    verdict = frame.verdict
+    several = len(frame.servers) > 1
+    named = next((f for f in frame.findings if f.title == verdict.title), None)
+    yield f"{verdict.label}: {verdict.title}" + (
+        f" [{lines.heading(named, several)}]" if named else ""
+    )
+    yield from (f"  - {line}" for line in verdict.evidence)
+    if verdict.fix:
+        yield f"  fix: {verdict.fix}"
+    for finding in frame.findings:
+        if finding is not named:
+            yield from ("", *lines.describe(finding, several))
     yield ""
     for server in frame.servers:
         yield from _server_lines(server)
     for gpu in frame.gpus:
         facts = (f"GPU {gpu.index}: {gpu.name}", gpu.link, "simulated" if gpu.simulated else None)
         yield ", ".join(str(fact) for fact in facts if fact)
-    for finding in frame.findings:
-        yield ""
-        yield from lines.describe(finding)
     by_reason: dict[str, list[str]] = {}
-    for rule, reason in frame.verdict.unchecked.items():
+    for rule, reason in verdict.unchecked.items():
         by_reason.setdefault(reason, []).append(rule)
     wanting = [source for source in frame.sources if source.state not in ("ok", "waiting")]
     if by_reason or wanting:

@@ -1,10 +1,12 @@
 """Observes for a while, then prints the diagnosis. The exit code says whether all is well."""
 
 import argparse
+import sys
 from collections.abc import Iterator
 
 from spilltop import lines, markdown, observe, summary
 from spilltop.diagnosis.frame import Frame
+from spilltop.diagnosis.text import plain
 from spilltop.errors import UsageError
 
 LONGEST_S = 7 * 24 * 3600
@@ -27,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with observe.observe(args) as observer:
+        if sys.stderr.isatty():
+            print(f"observing for {args.duration_s:g} s; send a prompt now\n", file=sys.stderr)
         frame = summary.sum_up(_for(args.duration_s - args.interval / 2, observer.frames()))
     if frame is None or not (frame.servers or frame.findings):
         raise UsageError("no server is running: start one, or name one with --pid or --url")
@@ -36,7 +40,17 @@ def run(args: argparse.Namespace) -> int:
         print(markdown.report(frame).rstrip())
     else:
         print(summary.in_words(frame))
-    return 1 if summary.has_warning(frame) else 0
+    if silence := _silence(frame):
+        print(f"spilltop: the server does not answer: {plain(silence)}", file=sys.stderr)
+    return 1 if silence or summary.has_warning(frame) else 0
+
+
+def _silence(frame: Frame) -> str | None:
+    """Why a server that is known only through HTTP has stopped answering, if it has."""
+    if not any(server.pid is None and server.phase == "unknown" for server in frame.servers):
+        return None
+    troubles = (s for s in frame.sources if s.name == "http" and s.state in ("failed", "stale"))
+    return next((source.detail or source.state for source in troubles), None)
 
 
 def _for(duration_s: float, frames: Iterator[Frame]) -> Iterator[Frame]:

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from spilltop import pasting
-from spilltop.diagnosis.frame import GpuFrame, ServerFrame, Verdict
+from spilltop.diagnosis.frame import GpuFrame, Request, ServerFrame, Verdict
 from spilltop.markdown import report
 from tests.support.full_frame import BARE_FRAME, full_frame
 
@@ -145,8 +145,20 @@ def test_outside_text_stays_text(outside):
 
 
 def test_a_command_in_a_fix_keeps_its_own_code_span():
-    fix = "run `sudo systemctl edit @a`, or set A_B=1, then restart"
-    assert pasting.prose(fix) == "run `sudo systemctl edit @a`, or set `A_B=1`, then restart"
+    fix = "run `sudo systemctl edit @a`, or set _B_=1, then restart"
+    assert pasting.prose(fix) == "run `sudo systemctl edit @a`, or set `_B_=1`, then restart"
+
+
+def test_a_fix_and_an_estimate_are_not_broken_up_by_code_spans():
+    assert pasting.prose("-ctk q8_0 frees 3 layers (~2 GiB)") == (
+        "-ctk q8_0 frees 3 layers (about 2 GiB)"
+    )
+
+
+def test_a_prompt_of_unknown_length_is_at_least_what_was_prefilled():
+    frame = full_frame()
+    server = replace(frame.servers[0], requests=(Request(1, 0, prefilled_tokens=640),))
+    assert "| at least 640 |" in report(replace(frame, servers=(server,)))
 
 
 def test_a_very_long_name_is_cut():

@@ -1,0 +1,36 @@
+"""What `check` prints, and its exit code."""
+
+import subprocess
+
+from msgspec.structs import replace
+
+from spilltop import summary
+from tests.support.mock_server import FAULTS, MockServer
+from tests.support.programs import SPILLTOP
+from tests.tui.frames import OFFLOAD, STARVED, THRASHING, frame, server
+
+
+def test_each_finding_is_told_once_and_the_verdict_first():
+    text = summary.in_words(frame(0, [THRASHING, STARVED]))
+    assert text.startswith(f"THRASHING: {THRASHING.title} [critical: thrashing]\n")
+    for words in (THRASHING.title, *THRASHING.evidence, THRASHING.fix, STARVED.title):
+        assert text.count(words) == 1
+
+
+def test_with_several_servers_a_finding_names_its_own():
+    both = frame(0, [THRASHING, replace(OFFLOAD, pid=7)], servers=(server(), server(pid=7)))
+    assert "warning: partial-offload, pid 7: " in summary.in_words(both)
+
+
+def test_a_remote_server_that_stops_answering_fails_the_check():
+    def break_after_a_poll(request):
+        healthy(request)
+        if request.path == "/slots":
+            mock.answer = FAULTS["resets"][0]
+
+    with MockServer() as mock:
+        healthy, mock.answer = mock.answer, break_after_a_poll
+        command = [*SPILLTOP, "check", "--url", mock.url, "--for", "2", "--interval", "0.1"]
+        checked = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert checked.returncode == 1
+    assert checked.stderr.startswith("spilltop: the server does not answer: ")
