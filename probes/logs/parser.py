@@ -17,6 +17,8 @@ _LISTENING = re.compile(r"(?:main: )?(?:server is )?listening on https?://\S+:(\
 _OLLAMA_STARTS_RUNNER = re.compile(r'msg="starting [\w -]+" cmd=".*--model .*--port (\d{1,5})\b')
 _OLLAMA_FINDS_DEVICE = re.compile(r'msg="inference compute" .*\blibrary=(\w+)')
 _OLLAMA_HAS_SEVERAL = re.compile(r'msg="loaded runners" count=(?!1$)\d')
+# Each request lists the whole prompt cache, a line for each prompt: most of a busy server's log.
+_CACHED_PROMPT = "   - prompt 0x"
 
 
 class LogParser:
@@ -38,6 +40,8 @@ class LogParser:
 
     def feed(self, text: str) -> None:
         for line in text.split("\n"):
+            if _CACHED_PROMPT in line:
+                continue
             port, messages = unwrap(line)
             if port is not None and port == self._port:
                 self._behind_router = True

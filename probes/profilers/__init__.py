@@ -14,7 +14,7 @@ from spilltop.probes.readings.profile import HardwareCounters, Hit, Profile
 from spilltop.probes.readings.source import SourceState, SourceStatus
 from spilltop.probes.unavailable import Unavailable
 
-COLLECT_EVERY_S = 0.3
+COLLECT_EVERY_S = 0.45  # twice in each tick: every collection wakes two more processes
 LINGER_S = 2.5
 """Collection outlasts the work by this much, so that py-spy's last spell can end."""
 DETACH_AFTER_IDLE_S = 60.0

@@ -6,7 +6,7 @@ than that, and only while somebody wants the figures.
 
 import threading
 import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import pynvml
 
@@ -17,11 +17,9 @@ _WRAP_BYTES = 1 << 32
 _FASTEST_BYTES_PER_S = 63e9  # assumed for a link that is not known
 _POLL_SHARE_OF_WRAP = 0.7
 _LONGEST_POLL_S = 0.25
-_UNSIGNED_32 = 1
 
 
-@dataclass(frozen=True)
-class Totals:
+class Totals(NamedTuple):
     rx_bytes: int = 0
     tx_bytes: int = 0
     watched_s: float = 0.0
@@ -40,12 +38,12 @@ class Counter:
         """Whether the driver has the counters."""
         asked_at = time.monotonic()
         try:
-            fields = pynvml.nvmlDeviceGetFieldValues(self._raw_handle, _FIELDS)
+            received, sent = pynvml.nvmlDeviceGetFieldValues(self._raw_handle, _FIELDS)
         except pynvml.NVMLError:
             return False
-        if any(field.nvmlReturn for field in fields):
+        if received.nvmlReturn or sent.nvmlReturn:
             return False
-        rx, tx = (f.value.uiVal if f.valueType == _UNSIGNED_32 else f.value.ullVal for f in fields)
+        rx, tx = received.value.uiVal, sent.value.uiVal  # of a wider counter, the low half serves
         previous, self._previous = self._previous, (asked_at, rx, tx)
         # After a longer gap, the number of wraps is anyone's guess.
         if previous and time.monotonic() - previous[0] < self.wrap_s:
@@ -74,7 +72,8 @@ class Poller:
 
     def watch(self, counters: list[Counter]) -> None:
         self._counters = counters
-        self._wanted.set()
+        if counters:
+            self._wanted.set()
 
     def close(self) -> None:
         self._closed = True
