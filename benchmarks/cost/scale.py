@@ -13,6 +13,7 @@ from benchmarks.cost.results import Result, Target, table
 from benchmarks.cost.rig import Rig, spilltop
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.recording import read_recording
+from tests.support.llama_server import wait_for
 from tests.support.load import working
 
 
@@ -24,7 +25,7 @@ class Size(NamedTuple):
 
 SIZES = (Size(1, 1, 500), Size(4, 5, 2500), Size(8, 10, 5000))
 SLOTS_EACH = 7
-HTTP_THREADS_EACH = 22  # which brings a server to 26 threads or more
+HTTP_THREADS_EACH = 23  # which brings a server to 26 threads
 WARM_UP_S = 7
 MEASURED_S = 12
 LONGEST_TICK_S = 1.25
@@ -76,7 +77,7 @@ def _run(rig: Rig, size: Size, duration_s: float) -> Run:
             began_at = time.monotonic()
             cost = costs({"spilltop": pane}, duration_s)["spilltop"]
             pane.press("q")
-            pane.wait_for("Pane is dead")
+            wait_for(lambda: pane.ask("pane_dead") == "1", "the recording to end", 10)
     return Run(size, cost, [s for s in read_recording(recording) if s.taken_at >= began_at - 1])
 
 
