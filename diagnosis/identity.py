@@ -6,7 +6,6 @@ from spilltop.probes.readings.api import Api, Poll
 from spilltop.probes.readings.sample import Server
 
 _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
-_FROM_LOG = "start llama-server with -lv 4 and its output in a file or a tmux pane"
 
 
 def model_name(server: Server) -> str | None:
@@ -31,11 +30,10 @@ def request_gaps(server: Server, poll: Poll | None) -> dict[str, str]:
     if kind != "llama.cpp" and program != "llama-server" and (kind == "ollama" or not server.log):
         everything = (*counts, *timings, "first_token_s", "decode_tokens_per_s")
         return dict.fromkeys(everything, "this server does not report single requests")
-    if slots is None or any(slot.prefilled_tokens is not None for slot in slots):
+    if server.log or slots is None or any(slot.prefilled_tokens is not None for slot in slots):
         return {}
-    if server.log:
-        return {}
-    gaps = dict.fromkeys(counts, f"needs the log: {_FROM_LOG}")
+    how = "run it in tmux, or with 2>server.log" if server.launch.pid else "pass --log FILE"
+    gaps = dict.fromkeys(counts, f"needs the server's log: {how}")
     if poll and poll.totals is None:
         gaps |= dict.fromkeys(timings, "needs --metrics, or the log")
     return gaps

@@ -1,5 +1,6 @@
 """Matches each poll and log line to the request that it is about."""
 
+import math
 from collections.abc import Collection
 
 from spilltop.diagnosis.flight import Flight
@@ -47,29 +48,28 @@ class RequestLedger:
                 flight.amend(finished=True)
 
     def read_log(self, log: LoggedRequest, now: float, clock_offset_s: float) -> None:
-        if log.task not in self._flights:
-            started_at = now - (log.prefill_s or 0) - (log.decode_s or 0)
-            self._flights[log.task] = Flight(log.task, started_at, started_at + clock_offset_s)
-        self._flights[log.task].read_log(log)
+        started_by = now - (log.prefill_s or 0) - (log.decode_s or 0)
+        self._sight(log.task, started_by, clock_offset_s).read_log(log)
         self._forget_old()
+
+    def _sight(self, task: int, started_by: float, clock_offset_s: float) -> Flight:
+        """Each source notices a request a little late, so the earliest start is the truest."""
+        flight = self._flights.setdefault(task, Flight(task, math.inf, math.inf))
+        if started_by < flight.started_at:
+            flight.amend(started_at=started_by, start_time=started_by + clock_offset_s)
+        return flight
 
     def _read_slot(self, slot: Slot, poll: Poll, clock_offset_s: float) -> None:
         previous = self._slots.get(slot.id)
         if slot.task is None or slot.task < 0 or (not slot.busy and slot == previous):
             return
-        flight = self._flights.get(slot.task)
-        if flight is None:
-            if not slot.busy and (previous is None or previous.task == slot.task):
-                return  # it ended before we came
-            started_at = poll.asked_at - START_LAG_S
-            flight = self._flights[slot.task] = Flight(
-                slot.task,
-                started_at,
-                started_at + clock_offset_s,
-                seen_from_start=slot.busy and started_at > self._watching_since + 1,
-            )
+        unseen = slot.task not in self._flights
+        if unseen and not slot.busy and (previous is None or previous.task == slot.task):
+            return  # it ended before we came
+        flight = self._sight(slot.task, poll.asked_at - START_LAG_S, clock_offset_s)
         if flight.slot is None:
             flight.queued_s = self._queued_s(slot, previous)
+            flight.seen_from_start = slot.busy and flight.started_at > self._watching_since + 1
         flight.observe(slot, previous, poll.answered_at)
 
     def _queued_s(self, slot: Slot, previous: Slot | None) -> float | None:

@@ -28,7 +28,7 @@ class Script:
             parts = answer if isinstance(answer, tuple) else (answer,)
             slots = next((tuple(part) for part in parts if isinstance(part, list)), None)
             totals = next((part for part in parts if isinstance(part, Totals)), None)
-            polls.append(Poll(at - 0.01, at, slots, totals))
+            polls.append(Poll(api.pop("asked_at", at - 0.01), at, slots, totals))
         self.now, self.cpu_s, self.writes = self.now + 1, self.cpu_s + cpus, self.writes + writes
         server = Server(
             self.launch,
@@ -211,3 +211,12 @@ def test_a_request_that_ended_while_http_was_down_is_not_left_running():
     script.tick(state="unreachable")
     assert [script.tick(cpus=0).phase for _ in range(5)] == ["idle"] * 5
     assert script.tick([busy(0, 90)]).phase == "decode"
+
+
+def test_a_request_that_the_log_names_late_is_timed_from_the_poll_that_it_held():
+    script = Script()
+    asked_at = script.now + 0.125
+    script.tick(pending_at=asked_at)
+    script.tick(pending_at=asked_at, log=LoggedRequest(7))
+    (request,) = script.tick([busy(7, 1)], asked_at=asked_at).requests
+    assert request.first_token_s == 3
