@@ -9,6 +9,7 @@ from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.dialect import advise
 from spilltop.diagnosis.frame import SEVERITY_RANK, Finding
 from spilltop.diagnosis.rules.base import Answer, CannotTell, Clear, Firing, Rule
+from spilltop.diagnosis.rules.old_builds import for_build
 
 RAISE_AFTER_S = 1.5  # two ticks running, on top of the rule's own window
 CLEAR_AFTER_S = 3.5
@@ -20,7 +21,7 @@ class _Watch:
     answer: Answer = None
     finding: Finding | None = None
     disagreed_s: float = 0.0
-    """How long the answers have contradicted the finding's presence or absence."""
+    """How long the answers have contradicted the finding's severity, or its absence."""
 
 
 class FindingBoard:
@@ -29,6 +30,7 @@ class FindingBoard:
         self._raise_after_s = raise_after_s
 
     def update(self, case: Case, time: float, *, working: bool) -> tuple[Finding, ...]:
+        working = case.evidence.review(case.now, added=working)
         for watch in self._watches:
             self._debounce(watch, watch.rule.judge(case), case, time, working)
         raised = {watch.rule.id: watch.finding for watch in self._watches if watch.finding}
@@ -62,19 +64,18 @@ class FindingBoard:
     def _debounce(
         self, watch: _Watch, answer: Answer, case: Case, time: float, working: bool
     ) -> None:
-        if isinstance(answer, Firing):
-            watch.disagreed_s += case.now.duration_s
-            if watch.finding or watch.rule.immediate or watch.disagreed_s >= self._raise_after_s:
-                if not watch.finding or answer != watch.answer:
-                    since = watch.finding.raised_time if watch.finding else time
-                    watch.finding = _finding(watch.rule, answer, case, since)
-                watch.disagreed_s = 0.0
-        elif not watch.finding:
+        firing = answer if isinstance(answer, Firing) else None
+        rise = _rank(firing) - _rank(watch.finding)
+        if not rise:
             watch.disagreed_s = 0.0
+            if firing and firing != watch.answer:
+                watch.finding = _finding(watch, firing, case, time)
         elif working or not isinstance(answer, CannotTell):  # idleness proves nothing
             watch.disagreed_s += case.now.duration_s
-            if watch.disagreed_s >= CLEAR_AFTER_S:
-                watch.finding, watch.disagreed_s = None, 0.0
+            wait_s = self._raise_after_s if rise > 0 else CLEAR_AFTER_S
+            if (firing and watch.rule.immediate) or watch.disagreed_s >= wait_s:
+                watch.finding = _finding(watch, firing, case, time) if firing else None
+                watch.disagreed_s = 0.0
         watch.answer = answer
 
 
@@ -88,18 +89,23 @@ def ranked(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda f: (f.caused_by is not None, -gravity(f))))
 
 
-def _finding(rule: Rule, firing: Firing, case: Case, raised_time: float) -> Finding:
-    launch = case.server.launch
-    fix, fix_flags = advise(firing.fixes, launch, case.footprint.settings.slots)
+def _rank(fault: Firing | Finding | None) -> int:
+    return SEVERITY_RANK[fault.severity] if fault else -1
+
+
+def _finding(watch: _Watch, firing: Firing, case: Case, time: float) -> Finding:
+    launch, api = case.server.launch, case.server.api
+    fixes = for_build(firing.fixes, api.props.version if api else None)
+    fix, fix_flags = advise(fixes, launch, case.footprint.settings.slots)
     return Finding(
-        id=rule.id,
+        id=watch.rule.id,
         severity=firing.severity,
         pid=launch.pid,
         title=firing.title,
         evidence=firing.evidence,
         fix=fix,
         fix_flags=fix_flags,
-        raised_time=raised_time,
+        raised_time=watch.finding.raised_time if watch.finding else time,
     )
 
 

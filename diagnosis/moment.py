@@ -1,11 +1,13 @@
 """The recent past of a server, kept by phase so that short bursts of work add up."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spilltop.diagnosis.frame import CpuUse, PagingRates, Phase, Pressure, WorkPhase
+from spilltop.diagnosis.lookalikes import LoadWatch, draws_a_desktop
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.system import Cgroup, Host, Resource
 
@@ -63,6 +65,9 @@ class Window:
         ):
             self.duration_s -= self.moments.popleft().duration_s
 
+    def drop_last(self) -> None:
+        self.duration_s -= self.moments.pop().duration_s
+
     def values(self, of: Callable[[Moment], float | None]) -> list[float]:
         """The readings that are known, or none if they are too few to speak for the window."""
         known = [value for moment in self.moments if (value := of(moment)) is not None]
@@ -72,13 +77,6 @@ class Window:
         values = self.values(of)
         return statistics.median(values) if values else None
 
-    def gpu_values(self, index: int, of: Callable[[Gpu], float | None]) -> list[float]:
-        return self.values(lambda moment: of(moment.gpus[index]) if index in moment.gpus else None)
-
-    def gpu_median(self, index: int, of: Callable[[Gpu], float | None]) -> float | None:
-        values = self.gpu_values(index, of)
-        return statistics.median(values) if values else None
-
 
 class Evidence:
     def __init__(self, enough_s: float = ENOUGH_S) -> None:
@@ -86,6 +84,14 @@ class Evidence:
         """Work in any phase, known or not."""
         self.prefill = Window(enough_s)
         self.decode = Window(enough_s)
+        self.unbroken_s = math.inf
+        """How long the latest stretch of work has lasted. The first may have begun long ago."""
+        self._resting = False
+        self._loads = LoadWatch()
+
+    @property
+    def phased(self) -> bool:
+        return bool(self.prefill.moments or self.decode.moments)
 
     def add(self, moment: Moment, *, phase_is_independent: bool) -> None:
         """A phase guessed from the GPU's meters must not be used to judge those meters."""
@@ -93,5 +99,22 @@ class Evidence:
         if phase_is_independent and moment.phase in ("prefill", "decode"):
             self.of(moment.phase).add(moment)
 
+    def review(self, moment: Moment, *, added: bool) -> bool:
+        """Sees every Moment, and takes back one that only looked like work. True if it stays."""
+        working = not self._is_lookalike(moment) and added
+        if working:
+            self.unbroken_s = moment.duration_s + (0 if self._resting else self.unbroken_s)
+        elif added:
+            self.work.drop_last()
+        self._resting = not working
+        return working
+
     def of(self, phase: WorkPhase) -> Window:
         return self.prefill if phase == "prefill" else self.decode
+
+    def _is_lookalike(self, moment: Moment) -> bool:
+        gpus = list(moment.gpus.values())
+        if self.phased or not gpus:
+            return False
+        loading = self._loads.is_loading(gpus, moment.duration_s)
+        return loading or (moment.host is None and all(map(draws_a_desktop, gpus)))

@@ -7,11 +7,15 @@ from msgspec.structs import replace
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.findings import FindingBoard
 from spilltop.diagnosis.frame import Finding, Verdict
-from spilltop.diagnosis.moment import Window
+from spilltop.diagnosis.rules.gpu_meters import Load, load_of, meters_of, shares_layers
 from spilltop.diagnosis.text import size, speed, throughput
 
 BUSY_PERCENT = 60  # a meter above this is what the phase waits for
 CPU_BOUND_WEIGHT_SHARE = 0.1  # RAM is some ten times slower than VRAM, so a tenth rivals the rest
+MEMORY_BOUND_SHARE = 0.5  # of the ceiling
+
+_Bound = tuple[str, ...]
+"""A title, then its proof."""
 
 NO_SERVER = Verdict(
     "waiting",
@@ -70,16 +74,24 @@ def _bound(case: Case) -> Verdict | None:
     if not evidence.work.enough:
         return None
     if evidence.decode.moments and (case.phase != "prefill" or not evidence.prefill.moments):
-        title, proof = _decode_bound(case, evidence.decode)
+        window, explain = evidence.decode, _decode_bound
     elif evidence.prefill.moments:
-        title, proof = _prefill_bound(case, evidence.prefill)
+        window, explain = evidence.prefill, _prefill_bound
     else:
-        title, proof = _work_bound(case, evidence.work)
-    return Verdict("ok", "HEALTHY", title, proof)
+        window, explain = evidence.work, _work_bound
+    cards = meters_of(case, window)
+    title, *proof = explain(case, load_of(case, cards))
+    proof += [str(card) for card in cards if card.sm is not None]
+    if (cpus := window.median(lambda moment: moment.cpu.cpus_used)) is not None:
+        proof.append(f"the server uses {cpus:.1f} CPUs")
+    return Verdict("ok", "HEALTHY", title, tuple(proof))
 
 
-def _decode_bound(case: Case, window: Window) -> tuple[str, tuple[str, ...]]:
-    sm, mem, meters = _meters(case, window)
+def _is_busy(percent: float | None) -> bool:
+    return (percent or 0) >= BUSY_PERCENT
+
+
+def _decode_bound(case: Case, load: Load) -> _Bound:
     request = next((r for r in reversed(case.requests) if r.decode_tokens_per_s), None)
     # One request's speed, not the sum: slots that decode together share each read of the weights.
     tokens_per_s = (
@@ -88,65 +100,56 @@ def _decode_bound(case: Case, window: Window) -> tuple[str, tuple[str, ...]]:
     active = case.footprint.active_bytes((request and request.context_used_tokens) or 0)
     if active and tokens_per_s and sum(active):
         gpu_bytes, cpu_bytes = active
+        often = f"{speed(tokens_per_s)} times a second"
         if cpu_bytes >= CPU_BOUND_WEIGHT_SHARE * sum(active):
             reading = throughput(cpu_bytes * tokens_per_s)
-            proof = (
-                f"each token reads {size(cpu_bytes)} from RAM, {speed(tokens_per_s)} times a second"
-            )
-            return f"Decode is bound by the CPU, which reads weights at {reading}", (proof, *meters)
-        bandwidths = [gpu.card.bandwidth_bytes_per_s or 0 for gpu in case.gpus]
-        if bandwidths and all(bandwidths):
-            # The GPUs of a layer split take turns, so their bandwidths do not add up.
-            bandwidth = len(bandwidths) / sum(1 / each for each in bandwidths)
-            ceiling = bandwidth / gpu_bytes
-            share = tokens_per_s / ceiling
+            title = f"Decode is bound by the CPU, which reads weights at {reading}"
+            return title, f"each token reads {size(cpu_bytes)} from RAM, {often}"
+        if bandwidth := _bandwidth(case):
             proof = f"each token reads {size(gpu_bytes)}, and the GPU reads {throughput(bandwidth)}"
-            kind = (
-                "is memory-bound, at" if share >= 0.5 or (mem or 0) >= BUSY_PERCENT else "runs at"
-            )
-            title = f"Decode {kind} {share:.0%} of this GPU's {speed(ceiling)} tok/s ceiling"
-            return title, (proof, *meters)
-    if mem is not None and mem >= BUSY_PERCENT:
-        return "Decode is bound by the GPU's memory bandwidth, as it should be", meters
-    if sm is not None and sm >= BUSY_PERCENT:
-        return "Decode keeps the GPU busy", meters
+            return _against_ceiling(tokens_per_s, bandwidth / gpu_bytes, load), proof
+        if _is_busy(load.sm if load.mem is None else load.mem):
+            title = f"Decode is memory-bound, reading {throughput(gpu_bytes * tokens_per_s)}"
+            return title, f"each token reads {size(gpu_bytes)}, {often}"
+    if _is_busy(load.mem):
+        return ("Decode is bound by the GPU's memory bandwidth, as it should be",)
+    if _is_busy(load.sm):
+        return ("Decode keeps the GPU busy",)
     pace = f" at {speed(tokens_per_s)} tok/s" if tokens_per_s else ""
-    return f"Decode runs{pace}, and no check found a fault", meters
+    return (f"Decode runs{pace}, and no check found a fault",)
 
 
-def _prefill_bound(case: Case, window: Window) -> tuple[str, tuple[str, ...]]:
-    sm, _, meters = _meters(case, window)
-    if sm is not None and sm >= BUSY_PERCENT:
-        return "Prefill is bound by the GPU's compute, as it should be", meters
+def _bandwidth(case: Case) -> float | None:
+    """GPUs that take turns each read their own part at their own speed."""
+    holdings = case.footprint.holdings
+    speeds = [holding.gpu.card.bandwidth_bytes_per_s or 0 for holding in holdings]
+    if not speeds or not all(speeds):
+        return None
+    if shares_layers(case):
+        return sum(speeds)
+    parts = [holding.at_most_bytes or 1 for holding in holdings]
+    return sum(parts) / sum(part / each for part, each in zip(parts, speeds, strict=True))
+
+
+def _against_ceiling(tokens_per_s: float, ceiling: float, load: Load) -> str:
+    share, limit = tokens_per_s / ceiling, f"this GPU's {speed(ceiling)} tok/s ceiling"
+    if share > 1:  # only several tokens to a read of the weights can do that
+        return f"Decode beats {limit}, as drafting can"
+    bound = share >= MEMORY_BOUND_SHARE or _is_busy(load.mem)
+    return f"Decode {'is memory-bound,' if bound else 'runs'} at {share:.0%} of {limit}"
+
+
+def _prefill_bound(case: Case, load: Load) -> _Bound:
+    if _is_busy(load.sm):
+        return ("Prefill is bound by the GPU's compute, as it should be",)
     if case.footprint.backend == "CPU":
-        return "Prefill is bound by the CPU's compute", meters
-    return "Prefill runs, and no check found a fault", meters
+        return ("Prefill is bound by the CPU's compute",)
+    return ("Prefill runs, and no check found a fault",)
 
 
-def _work_bound(case: Case, window: Window) -> tuple[str, tuple[str, ...]]:
-    sm, mem, meters = _meters(case, window)
-    if mem is not None and mem >= BUSY_PERCENT:
-        return "The work is bound by the GPU's memory bandwidth, as decode is", meters
-    if sm is not None and sm >= BUSY_PERCENT:
-        return "The work keeps the GPU busy", meters
-    return "No check found a fault in the work seen", meters
-
-
-def _meters(case: Case, window: Window) -> tuple[float | None, float | None, tuple[str, ...]]:
-    """sm and mem, summed since the GPUs of a layer split take turns, and the meters in words."""
-    sm_total = mem_total = None
-    lines = []
-    for gpu in case.gpus:
-        index = gpu.card.index
-        sm = window.gpu_median(index, lambda gpu: gpu.sm_percent)
-        mem = window.gpu_median(index, lambda gpu: gpu.mem_percent)
-        if sm is not None:
-            sm_total = (sm_total or 0) + sm
-            lines.append(
-                f"GPU {index}: sm {sm:.0f}%" + ("" if mem is None else f", mem {mem:.0f}%")
-            )
-        if mem is not None:
-            mem_total = (mem_total or 0) + mem
-    if (cpus := window.median(lambda moment: moment.cpu.cpus_used)) is not None:
-        lines.append(f"the server uses {cpus:.1f} CPUs")
-    return sm_total, mem_total, tuple(lines)
+def _work_bound(case: Case, load: Load) -> _Bound:
+    if _is_busy(load.mem):
+        return ("The work is bound by the GPU's memory bandwidth, as decode is",)
+    if _is_busy(load.sm):
+        return ("The work keeps the GPU busy",)
+    return ("No check found a fault in the work seen",)

@@ -16,6 +16,7 @@ _MODULES = (
     "pcie_bound",
     "pcie_link",
     "gpu_throttled",
+    "gpu_contention",
     "cpu_quota",
     "threads_oversubscribed",
     "cpu_contention",

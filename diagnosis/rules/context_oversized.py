@@ -11,6 +11,7 @@ from spilltop.diagnosis.memory.settings import Settings
 from spilltop.diagnosis.rules import memory_advice as advice
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
 from spilltop.diagnosis.rules.ram_tight import ram_shortage
+from spilltop.diagnosis.rules.workload import lasted_s
 from spilltop.diagnosis.text import counted, size
 
 ENOUGH_REQUESTS = 3
@@ -70,12 +71,7 @@ def _enough(now: Settings, longest: int, at_once: int) -> Settings:
 
 
 def _most_at_once(requests: Sequence[Request]) -> int:
-    def end_time(request: Request) -> float:
-        speed = request.decode_tokens_per_s
-        decode_s = (request.decoded_tokens or 0) / speed if speed else 0
-        return request.start_time + (request.first_token_s or 0) + decode_s
-
-    spans = [(request.start_time, end_time(request), request.slot) for request in requests]
+    spans = [(r.start_time, r.start_time + lasted_s(r), r.slot) for r in requests]
     return max(
         len({slot for start, end, slot in spans if start <= moment <= end}) or 1
         for moment, _, _ in spans

@@ -44,7 +44,7 @@ def judge(case: Case) -> Answer:
         fixes.append(Fix("leaves it room", thread_flags(left)))
     return Firing(
         "warning",
-        f"{worst.name} (pid {worst.pid}) takes the cores that the server needs",
+        f"{worst.name} (pid {worst.pid}) takes the server's cores",
         (
             f"the server's threads wait {waiting:.1f} s a second for a free CPU",
             *(f"{r.name} (pid {r.pid}) uses {r.cpus_used:.1f} CPUs" for r in rivals[:NAMED_RIVALS]),

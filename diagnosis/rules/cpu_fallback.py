@@ -1,5 +1,6 @@
 """The machine has a GPU, nobody asked for the CPU, and yet the server runs there."""
 
+import re
 import shlex
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from spilltop.probes.readings.gpu import Gpu
 
 WORTHWHILE_VRAM_BYTES = 3 * GIB  # A smaller card is there to drive a display.
 
+_FAST_APU = re.compile(r"Strix Halo|80[456]0S|Ryzen AI Max", re.IGNORECASE)
 _SELECTORS = {
     "CUDA_VISIBLE_DEVICES": ("nvidia", "amd"),
     "HIP_VISIBLE_DEVICES": ("amd",),
@@ -84,7 +86,7 @@ def judge(case: Case) -> Answer:
 
 def _is_worthwhile(gpu: Gpu) -> bool:
     if gpu.card.unified:  # A laptop's integrated GPU decodes no faster than its CPU.
-        return gpu.card.vendor == "nvidia"
+        return gpu.card.vendor == "nvidia" or bool(_FAST_APU.search(gpu.card.name))
     return gpu.vram_total_bytes is None or gpu.vram_total_bytes >= WORTHWHILE_VRAM_BYTES
 
 

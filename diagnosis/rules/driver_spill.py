@@ -16,6 +16,8 @@ from spilltop.diagnosis.rules.base import (
     Fix,
     Rule,
 )
+from spilltop.diagnosis.rules.gpu_contention import is_contended
+from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of, shares_layers
 from spilltop.diagnosis.text import GIB, size, throughput
 from spilltop.probes.readings.gpu import Gpu
 
@@ -26,6 +28,7 @@ STALLED_SM_PERCENT = 85
 STALLED_DECODE_MEM_PERCENT = 12
 STALLED_MEM_PERCENT = 6  # In any phase: a prefill that is bound by arithmetic goes down to 10%.
 BUS_TRAFFIC_BYTES_PER_S = 1e9  # Without it, a kernel that spins looks the same.
+STREAMED_DECODE_MEM_PERCENT = 35  # A spill of a twentieth leaves mem at about 20%.
 
 
 class _Spill(NamedTuple):
@@ -46,7 +49,9 @@ def judge(case: Case) -> Answer:
     elif all(gpu.sm_percent is None or gpu.mem_percent is None for gpu in gpus):
         return CannotTell("this GPU reports neither spilled memory nor how busy its VRAM is")
     else:
-        spill = next(filter(None, (_stalled(case, gpu) for gpu in gpus)), None)
+        decoding = case.evidence.decode.enough
+        cards = meters_of(case, case.evidence.decode if decoding else case.evidence.work)
+        spill = next(filter(None, (_stalled(case, c, decoding=decoding) for c in cards)), None)
     if spill is None:
         return CLEAR
     evidence = [*spill.evidence]
@@ -89,35 +94,43 @@ def _is_full(gpu: Gpu) -> bool | None:
     return None if free is None or not total else free <= (1 - FULL_VRAM_SHARE) * total
 
 
-def _stalled(case: Case, gpu: Gpu) -> _Spill | None:
-    full, placement = _is_full(gpu), case.footprint.placement
-    decoding = case.evidence.decode.enough
-    # Prefill with weights on the CPU waits for the bus by design: that is pcie-bound.
-    if full is False or (not decoding and placement and placement.cpu_weight_bytes):
+def _stalled(case: Case, card: Meters, *, decoding: bool) -> _Spill | None:
+    gpu, footprint = case.now.gpus[card.card.index], case.footprint
+    full, sm, mem = _is_full(gpu), card.sm, card.mem
+    if card.card.unified or full is False or sm is None or mem is None or sm < STALLED_SM_PERCENT:
         return None
-    window, index = case.evidence.decode if decoding else case.evidence.work, gpu.card.index
-    sm = window.gpu_median(index, lambda g: g.sm_percent)
-    mem = window.gpu_median(index, lambda g: g.mem_percent)
-    rx = window.gpu_median(index, lambda g: g.pcie_rx_bytes_per_s)
-    idle_mem = STALLED_DECODE_MEM_PERCENT if decoding else STALLED_MEM_PERCENT
-    if sm is None or mem is None or sm < STALLED_SM_PERCENT or mem > idle_mem:
+    # Prefill with weights or the cache on the CPU waits for the bus by design: that is pcie-bound.
+    on_cpu = footprint.placement and footprint.placement.cpu_weight_bytes
+    if not decoding and (on_cpu or not footprint.settings.kv_on_gpu):
         return None
-    if not (full and decoding) and rx is not None and rx < BUS_TRAFFIC_BYTES_PER_S:
+    if card.is_streamed_to(BUS_TRAFFIC_BYTES_PER_S):
+        most_mem = STREAMED_DECODE_MEM_PERCENT if decoding else STALLED_MEM_PERCENT
+    elif _waits_for_another_reason(case, card) or (card.rx and not (full and decoding)):
+        return None
+    else:
+        most_mem = STALLED_DECODE_MEM_PERCENT if decoding and not card.rx else STALLED_MEM_PERCENT
+    if mem > most_mem:
         return None
     evidence = [f"sm {sm:.0f}% with mem {mem:.0f}%: kernels run, but hardly read VRAM"]
-    if rx is not None:
-        evidence.append(f"{throughput(rx)} flows to the GPU over PCIe")
+    if card.rx:
+        evidence.append(f"{throughput(mean(card.rx))} flows to the GPU over PCIe")
     evidence.append(advice.describe_vram(gpu))
     start = "VRAM is full and spills" if full else "VRAM seems to spill"
     title = f"{start} into system RAM: sm {sm:.0f}%, mem {mem:.0f}%"
     return _Spill(title, tuple(evidence), "critical" if full else "warning")
 
 
+def _waits_for_another_reason(case: Case, card: Meters) -> bool:
+    by_design = case.server.launch.kind == "vllm" or shares_layers(case)  # vLLM fills any card.
+    return by_design or card.at_idle_clocks or is_contended(case, card)
+
+
 def _fixes(case: Case) -> tuple[Fix, ...]:
     fixes = []
     if planner := advice.Planner.of(case):
         options = [*planner.smaller_caches(planner.now), planner.best()]
-        fixes = [fix for option in options if (fix := planner.fix(option, "fits in VRAM")).flags]
+        found = (planner.fix(each, "fits in VRAM") for each in options if each.gpu_layers != 0)
+        fixes = [fix for fix in found if fix.flags]
     others = [process for processes in advice.rivals(case) for process in processes]
     if advice.held_by(others) >= advice.CROWDING_BYTES:
         whom = advice.describe_process(max(others, key=lambda process: process.vram_bytes or 0))

@@ -1,15 +1,23 @@
 """What the GPU rules share: a card's meters over a window of work."""
 
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.moment import WINDOW_S, Window
-from spilltop.diagnosis.text import GIB
+from spilltop.diagnosis.lookalikes import IDLE_MEMORY_CLOCKS_MHZ
+from spilltop.diagnosis.moment import Window
 from spilltop.probes.readings.gpu import Card, Gpu
 
-LOADING_GROWTH_BYTES = GIB  # Work allocates less than this; a model that loads, more.
+UNHINDERED_SM_PERCENT = 80  # Beside GPUs this busy, a faster CPU has little to add.
+STREAM_LINK_SHARE = 0.4  # Real copies reach about 80% of a link.
+STREAM_RX_PER_TX = 2  # Weights go one way. GPUs that share a layer talk in both.
+IDLE_CLOCK_SHARE = 0.35  # Of the top clock, which a healthy card under load misses by 10 to 30%.
+IDLE_CLOCK_MHZ = 500  # A dmon log has no top clocks.
+
+_LAPTOP = re.compile(r"Laptop|Mobile|Max-Q Design|\bMX ?\d")
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,11 @@ class Meters:
     @property
     def name(self) -> str:
         return f"GPU {self.card.index}"
+
+    @property
+    def in_laptop(self) -> bool:
+        """There, the maker sets the link and the power limit."""
+        return bool(_LAPTOP.search(self.card.name))
 
     @property
     def sm(self) -> float | None:
@@ -45,10 +58,32 @@ class Meters:
         return self.values(lambda gpu: gpu.pcie_tx_bytes_per_s)
 
     @property
-    def loading(self) -> bool:
-        """Where no server says so, only VRAM filling up tells a model's load from its work."""
-        used = self.values(lambda gpu: gpu.vram_used_bytes)
-        return bool(used) and used[-1] - used[0] >= LOADING_GROWTH_BYTES
+    def link_bytes_per_s(self) -> float | None:
+        return max(self.values(lambda g: g.link.bytes_per_s if g.link else None), default=None)
+
+    @property
+    def at_idle_clocks(self) -> bool:
+        memory, top = (
+            self.median(lambda gpu: gpu.mem_clock_mhz or None),
+            self.card.max_mem_clock_mhz,
+        )
+        if memory and (
+            memory < IDLE_CLOCK_SHARE * top if top else memory in IDLE_MEMORY_CLOCKS_MHZ
+        ):
+            return True
+        return self.clock_under(IDLE_CLOCK_SHARE, IDLE_CLOCK_MHZ)
+
+    def clock_under(self, share: float, else_mhz: int) -> bool:
+        clock, top = self.median(lambda gpu: gpu.sm_clock_mhz or None), self.card.max_sm_clock_mhz
+        return clock is not None and clock < (share * top if top else else_mhz)
+
+    def is_streamed_to(self, bytes_per_s: float) -> bool:
+        """Whether this much flows in, or much of a narrower link, and little flows out."""
+        rx, link = self.rx, self.link_bytes_per_s
+        least = min(bytes_per_s, STREAM_LINK_SHARE * link) if link else bytes_per_s
+        # One burst is a cache being restored.
+        lasting = sum(value >= least for value in rx) >= min(2, len(rx))
+        return lasting and mean(rx) >= max(least, STREAM_RX_PER_TX * mean(self.tx))
 
     def values(self, of: Callable[[Gpu], float | None]) -> list[float]:
         return [value for gpu in self.readings if (value := of(gpu)) is not None]
@@ -56,6 +91,13 @@ class Meters:
     def median(self, of: Callable[[Gpu], float | None]) -> float | None:
         values = self.values(of)
         return statistics.median(values) if values else None
+
+
+class Load(NamedTuple):
+    """Of a server's GPUs together, in percent."""
+
+    sm: float | None
+    mem: float | None
 
 
 def meters_of(case: Case, window: Window) -> list[Meters]:
@@ -69,26 +111,23 @@ def meters_of(case: Case, window: Window) -> list[Meters]:
     ]
 
 
-def total(shares: Sequence[float | None]) -> float | None:
-    """The GPUs of a layer split take turns, so their shares of the time add up."""
-    return sum(filter(None, shares)) if shares and None not in shares else None
+def shares_layers(case: Case) -> bool:
+    """Whether the GPUs work at once on each layer, where a layer split has them take turns."""
+    return len(case.gpus) > 1 and case.footprint.settings.split_mode not in ("layer", "none")
+
+
+def together(case: Case, percents: Sequence[float | None]) -> float | None:
+    """GPUs that take turns add up their shares of the time."""
+    if not percents or None in percents:
+        return None
+    return sum(filter(None, percents)) / (len(percents) if shares_layers(case) else 1)
+
+
+def load_of(case: Case, cards: Sequence[Meters]) -> Load:
+    sm, mem = together(case, [c.sm for c in cards]), together(case, [c.mem for c in cards])
+    overlap = max((sm or 0) / 100, 1)  # In prefill, even a layer split works at once.
+    return Load(sm and sm / overlap, mem and mem / overlap)
 
 
 def mean(values: Sequence[float]) -> float:
     return statistics.fmean(values) if values else 0.0
-
-
-def longest_prefill(case: Case) -> int | None:
-    """In tokens, among the requests that the prefill window holds. None if one is not known."""
-    longest, covered_s = None, 0.0
-    for request in reversed(case.requests):
-        tokens = request.prefilled_tokens if request.first_token_s is not None else None
-        if request.prompt_tokens is not None:
-            tokens = request.prompt_tokens - (request.cached_tokens or 0)
-        if tokens is None:
-            return None
-        longest = max(longest or 0, tokens)
-        covered_s += request.first_token_s or WINDOW_S
-        if covered_s >= WINDOW_S:
-            break
-    return longest

@@ -11,7 +11,7 @@ from spilltop.diagnosis.rules.base import (
     Fix,
     Rule,
 )
-from spilltop.diagnosis.rules.gpu_meters import Meters, meters_of
+from spilltop.diagnosis.rules.gpu_meters import IDLE_CLOCK_MHZ, Meters, load_of, meters_of
 from spilltop.probes.readings.gpu import Throttle
 
 LOADED_SM_PERCENT = 10
@@ -19,19 +19,19 @@ HOT_C = 87  # Used where the driver gives no reasons. Most cards have begun to s
 # Of the default limit. Down to three quarters, a cap costs a few percent.
 LOWERED_LIMIT_SHARE = 0.95
 LOW_LIMIT_SHARE = 0.75
+VERY_LOW_LIMIT_SHARE = 0.66  # A recent card keeps its clocks down to here.
 AT_LIMIT_SHARE = 0.95
 # Of the top clock, which a healthy card under load misses by 10 to 30%.
 HALVED_CLOCK_SHARE = 0.5
-STUCK_CLOCK_SHARE = 0.35
+KEPT_CLOCK_SHARE = 0.75
 STUCK_SM_PERCENT = 80  # Under a lighter load, low clocks are the card saving power.
 # A dmon log has no top clocks and no limits. Small server cards run this slowly by design.
 HALVED_CLOCK_MHZ = 1000
-STUCK_CLOCK_MHZ = 500
-IDLE_MEMORY_CLOCKS_MHZ = (405, 810)
 SMALL_CARD_W = 100
 
 COOLING = Fix("improve its cooling: clear the dust, raise the fan speed, give it more air")
 POWER_SUPPLY = Fix("check its power cables and the power supply's rating")
+MAINS = Fix("plug the laptop in, and choose its performance profile")
 _BRAKES: dict[Throttle, tuple[str, tuple[Fix, ...]]] = {
     "hardware-thermal": ("overheats, and its hardware cuts the clocks", (COOLING,)),
     "power-brake": ("is braked by its power supply", (POWER_SUPPLY,)),
@@ -50,12 +50,10 @@ def judge(case: Case) -> Answer:
     cards = [card for card in meters_of(case, case.evidence.work) if _sensors(card)]
     if not cards:
         return CannotTell("the GPU's clocks, power and temperature are not reported")
-    faults = [
-        (fault, card)
-        for card in cards
-        if (sm := card.sm) is None or sm >= LOADED_SM_PERCENT
-        if (fault := _braked(card) or _capped(card) or _stuck(card))
-    ]
+    loaded = [card for card in cards if (sm := card.sm) is None or sm >= LOADED_SM_PERCENT]
+    held = [(_braked(card) or _capped(card), card) for card in loaded]
+    faults = [(fault, card) for fault, card in held if fault]
+    faults += _stuck(case, [card for fault, card in held if not fault])
     if not faults:
         return CLEAR
     (severity, what, fixes), card = max(faults, key=lambda pair: SEVERITY_RANK[pair[0][0]])
@@ -75,15 +73,10 @@ def _lasts(card: Meters, reason: Throttle) -> bool:
     return 2 * sum(reason in (gpu.throttles or ()) for gpu in card.readings) > len(card.readings)
 
 
-def _clock_under(card: Meters, share: float, else_mhz: int) -> bool:
-    clock, top = card.median(lambda gpu: gpu.sm_clock_mhz or None), card.card.max_sm_clock_mhz
-    return clock is not None and clock < (share * top if top else else_mhz)
-
-
 def _braked(card: Meters) -> _Fault | None:
     reason = next((reason for reason in _BRAKES if _lasts(card, reason)), None)
     if reason:
-        halved = _clock_under(card, HALVED_CLOCK_SHARE, STUCK_CLOCK_MHZ)
+        halved = card.clock_under(HALVED_CLOCK_SHARE, IDLE_CLOCK_MHZ)
         return "critical" if halved else "warning", *_BRAKES[reason]
     temperature = card.median(lambda gpu: gpu.temperature_c) or 0
     if temperature >= HOT_C and all(gpu.throttles is None for gpu in card.readings):
@@ -97,10 +90,12 @@ def _capped(card: Meters) -> _Fault | None:
     if not _lasts(card, "power-cap") and not (limit and power >= AT_LIMIT_SHARE * limit):
         return None
     if limit and default and limit < LOWERED_LIMIT_SHARE * default:
-        severity: Severity = "warning" if limit < LOW_LIMIT_SHARE * default else "info"
+        clock, top = card.median(lambda gpu: gpu.sm_clock_mhz), card.card.max_sm_clock_mhz
+        keeps_clock = clock and top and clock >= KEPT_CLOCK_SHARE * top
+        low = limit < (VERY_LOW_LIMIT_SHARE if keeps_clock else LOW_LIMIT_SHARE) * default
         what = f"is held to {limit:.0f} W of its default {default:.0f} W"
-        return severity, what, (Fix(_restore_limit(card, default)),)
-    if not _clock_under(card, HALVED_CLOCK_SHARE, HALVED_CLOCK_MHZ):
+        return "warning" if low else "info", what, (_restore_limit(card, default),)
+    if not card.clock_under(HALVED_CLOCK_SHARE, HALVED_CLOCK_MHZ):
         return None  # at full load, every card meets its cap
     maybe_lowered = default is None and power > SMALL_CARD_W
     fix = Fix("see `nvidia-smi -q -d POWER` for a higher limit, and set it with `-pl`")
@@ -108,28 +103,35 @@ def _capped(card: Meters) -> _Fault | None:
     return "warning" if maybe_lowered else "info", "loses half its clock to its power limit", fixes
 
 
-def _restore_limit(card: Meters, watts: float) -> str:
+def _restore_limit(card: Meters, watts: float) -> Fix:
+    if card.in_laptop:
+        return MAINS
     if card.card.vendor == "nvidia":
-        return f"sudo nvidia-smi -i {card.card.index} -pl {watts:.0f}"
+        return Fix(f"sudo nvidia-smi -i {card.card.index} -pl {watts:.0f}")
     cap = f"/sys/bus/pci/devices/{card.card.bus_id}/hwmon/*/power1_cap"
-    return f"echo {watts * 1e6:.0f} | sudo tee {cap}"
+    return Fix(f"echo {watts * 1e6:.0f} | sudo tee {cap}")
 
 
-def _stuck(card: Meters) -> _Fault | None:
+def _stuck(case: Case, cards: list[Meters]) -> list[tuple[_Fault, Meters]]:
     # An APU's load can read 100% for ever, whatever it does.
-    if (card.sm or 0) < STUCK_SM_PERCENT or (card.card.unified and card.card.vendor == "amd"):
-        return None
-    memory, top = card.median(lambda gpu: gpu.mem_clock_mhz or None), card.card.max_mem_clock_mhz
-    slow_memory = memory and (
-        memory < STUCK_CLOCK_SHARE * top if top else memory in IDLE_MEMORY_CLOCKS_MHZ
+    slow = [
+        c for c in cards if c.at_idle_clocks and not (c.card.unified and c.card.vendor == "amd")
+    ]
+    if (load_of(case, slow).sm or 0) < STUCK_SM_PERCENT:
+        return []
+    return [(("critical", "is busy, yet stays at idle clocks", _unlock(c)), c) for c in slow]
+
+
+def _unlock(card: Meters) -> tuple[Fix, ...]:
+    power = (
+        MAINS if card.in_laptop else Fix("check its power cables and power profile, then reboot")
     )
-    if not slow_memory and not _clock_under(card, STUCK_CLOCK_SHARE, STUCK_CLOCK_MHZ):
-        return None
-    fixes = [Fix("check its power cables and the power profile, then reboot")]
-    if card.card.vendor == "nvidia":
-        command = f"sudo nvidia-smi -i {card.card.index}"
-        fixes.insert(0, Fix(f"unlock them: {command} -rgc && {command} -rmc"))
-    return "critical", "is busy, yet stays at idle clocks", tuple(fixes)
+    if card.card.unified:  # A DGX Spark that has misjudged its supply stays so over a reboot.
+        power = Fix("shut down, and unplug its power supply for a minute")
+    if card.card.vendor != "nvidia":
+        return (power,)
+    command = f"sudo nvidia-smi -i {card.card.index}"
+    return (Fix(f"unlock them: {command} -rgc && {command} -rmc"), power)
 
 
 def _describe(card: Meters) -> str:

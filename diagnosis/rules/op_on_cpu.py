@@ -1,10 +1,9 @@
 """Every layer is on the GPU, yet the CPU computes: the back end silently lacks a kernel."""
 
-import re
-
 from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.frame import PhaseProfile
+from spilltop.diagnosis.frame import PhaseProfile, Severity
 from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
+from spilltop.diagnosis.memory.room import MARGIN_BYTES
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES
 from spilltop.diagnosis.moment import Window
 from spilltop.diagnosis.rules.base import (
@@ -16,25 +15,26 @@ from spilltop.diagnosis.rules.base import (
     Fix,
     Rule,
 )
-from spilltop.diagnosis.text import MIB, size
+from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
+from spilltop.diagnosis.rules.workload import (
+    COMPUTING,
+    FEWEST_SAMPLES,
+    share_of,
+    side_model_is_on_cpu,
+)
+from spilltop.diagnosis.text import size
 from spilltop.probes.readings.profile import NO_SYMBOL
 
-FEWEST_SAMPLES = 30
 COMPUTING_SHARE = 0.2
 COMPUTING_CPUS = 0.3  # Where the driver sleeps instead of spinning, a trifle is a large share.
 # Looking up embeddings converts rows on the CPU by design, so conversions alone prove nothing.
 ARITHMETIC_SHARE = 0.1
 ATTENTION_SHARE = 0.05  # Its dot products look like the weights', so a little of it decides.
 COLLAPSED_SM_PERCENT = 25
-VRAM_MARGIN_BYTES = 512 * MIB
 COMMON_CACHE_TYPES = ("f16", "q8_0", "q4_0")
 """Every back end's attention has these, when K and V match. Largest first."""
 
 _CONVERSIONS = ("quantize_row", "_to_")
-_HELPER_PLACEMENT = re.compile(
-    r"--no-mmproj-offload|-ngld|-devd|--(n-)?gpu-layers-draft"
-    r"|--device-draft|--spec-draft-(ngl|device)"
-)
 
 
 def judge(case: Case) -> Answer:
@@ -42,7 +42,7 @@ def judge(case: Case) -> Answer:
         return None
     if not case.evidence.work.enough:
         return TOO_LITTLE_WORK
-    if _helper_is_on_cpu(case.server.launch.flags):
+    if side_model_is_on_cpu(case):
         return CannotTell("a projector or a draft model was put on the CPU")
     profiles = {
         phase: profile
@@ -63,19 +63,8 @@ def _wholly_on_gpus(case: Case) -> bool:
     return footprint.gpu_in_use and placement.cpu_weight_bytes == 0 and footprint.settings.kv_on_gpu
 
 
-def _helper_is_on_cpu(flags: dict[str, str]) -> bool:
-    return any(
-        value in ("", "0", "none") and _HELPER_PLACEMENT.fullmatch(name)
-        for name, value in flags.items()
-    )
-
-
-def _computing_share(profile: PhaseProfile) -> float:
-    return profile.class_shares.get("weights", 0) + profile.class_shares.get("attention", 0)
-
-
 def _computes(profile: PhaseProfile, window: Window) -> bool:
-    share = _computing_share(profile)
+    share = share_of(profile, *COMPUTING)
     cpus = window.median(lambda moment: moment.cpu.cpus_used) or 0
     if share < COMPUTING_SHARE or share * cpus < COMPUTING_CPUS:
         return False
@@ -94,13 +83,12 @@ def _attention_share(case: Case, profile: PhaseProfile) -> float:
 
 def _firing(case: Case, profile: PhaseProfile, window: Window, when: str) -> Firing:
     attention = _attention_share(case, profile) >= ATTENTION_SHARE
-    hottest = [h for h in profile.hotspots if h.symbol_class in ("weights", "attention")][:3]
+    hottest = [h for h in profile.hotspots if h.symbol_class in COMPUTING][:3]
     evidence = [
-        f"{when}{_computing_share(profile):.0%} of the CPU's time computes the model",
+        f"{when}{share_of(profile, *COMPUTING):.0%} of the CPU's time computes the model",
         *(f"{hotspot.share:.0%} in {hotspot.symbol}" for hotspot in hottest),
     ]
-    loads = [window.gpu_median(gpu.card.index, lambda g: g.sm_percent) for gpu in case.gpus]
-    sm = sum(load or 0 for load in loads) if loads and None not in loads else None
+    sm = load_of(case, meters_of(case, window)).sm
     if sm is not None:
         evidence.append(f"the GPU's sm is {sm:.0f}%")
     if attention:
@@ -109,11 +97,17 @@ def _firing(case: Case, profile: PhaseProfile, window: Window, when: str) -> Fir
             f"the cache holds K as {settings.cache_type_k}, V as {settings.cache_type_v}"
         )
     return Firing(
-        "critical" if sm is not None and sm < COLLAPSED_SM_PERCENT else "warning",
+        _severity(sm),
         f"The CPU computes {'attention' if attention else 'matmuls'}, with every layer on the GPU",
         tuple(evidence),
         _attention_fixes(case) if attention else _matmul_fixes(case),
     )
+
+
+def _severity(sm: float | None) -> Severity:
+    if sm is None or COLLAPSED_SM_PERCENT <= sm < UNHINDERED_SM_PERCENT:
+        return "warning"
+    return "critical" if sm < COLLAPSED_SM_PERCENT else "info"
 
 
 def _attention_fixes(case: Case) -> tuple[Fix, ...]:
@@ -121,7 +115,7 @@ def _attention_fixes(case: Case) -> tuple[Fix, ...]:
     newer = Fix("use a newer build, whose GPU back end may have the kernel")
     keys, values = settings.cache_type_k, settings.cache_type_v
     if keys != values or keys not in COMMON_CACHE_TYPES:
-        return (_matching_types(case), newer)
+        return (matching_types(case), newer)
     if not settings.flash_attention:
         return (Fix("takes the GPU's fused attention", {"--flash-attn": "on"}), newer)
     flags: dict[str, str | int] = {"--flash-attn": "off"}
@@ -130,18 +124,20 @@ def _attention_fixes(case: Case) -> tuple[Fix, ...]:
     return (Fix("avoids the missing kernel, but takes more VRAM", flags), newer)
 
 
-def _matching_types(case: Case) -> Fix:
+def matching_types(case: Case) -> Fix:
     """As precise as the better of the two types now, where the free VRAM is known to allow it."""
     settings, vram = case.footprint.settings, case.footprint.memory.vram
     now = [CACHE_TYPE_BYTES[name] for name in (settings.cache_type_k, settings.cache_type_v)]
-    spare = min((gpu.vram_free_bytes or 0 for gpu in case.gpus), default=0) - VRAM_MARGIN_BYTES
+    spare = min((gpu.vram_free_bytes or 0 for gpu in case.gpus), default=0) - MARGIN_BYTES
     for name in COMMON_CACHE_TYPES:
         growth = 2 * CACHE_TYPE_BYTES[name] / sum(now) - 1
         more = vram.kv_bytes * growth if vram else float("inf")
         if CACHE_TYPE_BYTES[name] <= max(now) and (growth <= 0 or more <= spare):
             break
     cost = f", for {size(more)} more VRAM" if growth > 0 else ""
-    return Fix(f"keeps it on the GPU{cost}", {"--cache-type-k": name, "--cache-type-v": name})
+    return Fix(
+        f"keeps attention on the GPU{cost}", {"--cache-type-k": name, "--cache-type-v": name}
+    )
 
 
 def _matmul_fixes(case: Case) -> tuple[Fix, ...]:

@@ -14,7 +14,7 @@ from spilltop.diagnosis.rules import memory_advice as advice
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
 from spilltop.diagnosis.rules.memory_advice import MATERIAL_SPEED_UP, Planner
 from spilltop.diagnosis.rules.vram_contention import contention
-from spilltop.diagnosis.text import plain, size
+from spilltop.diagnosis.text import counted, plain, size
 
 # A title omits the layers if the CPU's share of the bytes is this far above its share of them.
 MISLEADING_GAP = 0.3
@@ -75,7 +75,7 @@ def _what(case: Case, placement: Placement) -> str:
     total = placement.total_layers or 0
     missing = total - placement.gpu_layers if placement.gpu_layers else 0
     if placement.cpu_expert_layers and not missing:
-        return f"Experts of {placement.cpu_expert_layers} layers ({weight})"
+        return f"{weight} of experts"
     byte_share = placement.cpu_weight_bytes / (
         placement.cpu_weight_bytes + (placement.gpu_weight_bytes or 0)
     )
@@ -99,12 +99,16 @@ def _cause(planner: Planner) -> _Cause:
     smaller = [planner.fix(each) for each in planner.smaller_caches(search.all_on_gpu(now))]
     if crowd := contention(planner.case):
         return _Cause(f"others hold {size(crowd.held_bytes)}", (*smaller[:1], crowd.fix))
+    gain = planner.speed_up(best)
+    # Whoever has fitted the experts around a context by hand has chosen that context.
+    chosen = (now.n_cpu_moe or now.cpu_patterns) and now.pools == 1 and gain < MATERIAL_SPEED_UP
+    severity: Severity = "info" if chosen else "warning"
     if smaller:
-        return _Cause(_cache_to_blame(planner), tuple(smaller))
+        return _Cause(_cache_to_blame(planner), tuple(smaller), severity)
     modest = planner.best(_with_modest_context(planner))
     if planner.speed_up(modest, best) >= MATERIAL_SPEED_UP:
-        return _Cause(_cache_to_blame(planner), (planner.fix(modest), _smaller_model(planner)))
-    gain = planner.speed_up(best)
+        fixes = (planner.fix(modest), _smaller_model(planner))
+        return _Cause(_cache_to_blame(planner), fixes, severity)
     if gain >= MATERIAL_SPEED_UP:
         by_layers = best.n_cpu_moe and len(planner.split.on_gpu) < len(planner.shape.layers)
         words = "move experts, not layers" if by_layers else _setting_to_blame(planner)
@@ -219,9 +223,11 @@ def _cause_unmeasured(case: Case) -> _Cause:
 def _evidence(case: Case, placement: Placement, planner: Planner | None) -> tuple[str, ...]:
     footprint = case.footprint
     basis = f"{'estimated' if placement.estimate else 'exact'}, from {_SOURCES[placement.source]}"
-    counted = placement.gpu_layers is not None and placement.total_layers
-    layers = f"{placement.gpu_layers} of {placement.total_layers} layers" if counted else "part"
+    known = placement.gpu_layers is not None and placement.total_layers
+    layers = f"{placement.gpu_layers} of {placement.total_layers} layers" if known else "part"
     lines = [f"{layers} on the GPU; {basis}"]
+    if placement.cpu_expert_layers:
+        lines.append(f"{counted(placement.cpu_expert_layers, 'layer')} with experts on the CPU")
     if (share := footprint.memory.claimed_gpu_share) is not None:
         lines.append(f"ollama ps reports {1 - share:.0%} CPU, {share:.0%} GPU")
     active = footprint.active_bytes(0)

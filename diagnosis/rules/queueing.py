@@ -1,6 +1,9 @@
 """Requests wait for a slot, or for another request's prefill."""
 
+from dataclasses import replace
+
 from spilltop.diagnosis.case import Case
+from spilltop.diagnosis.memory.search import fits
 from spilltop.diagnosis.rules.base import (
     CLEAR,
     TOO_LITTLE_WORK,
@@ -15,6 +18,7 @@ from spilltop.diagnosis.text import counted, duration
 HELD_S = 3.0  # a stream that stops for this long looks broken
 QUEUED_S = 2.0
 SMALLEST_BATCH = 128
+MOST_NEW_SLOTS = 4  # at a time: a batch job would fill any number
 
 
 def judge(case: Case) -> Answer:
@@ -60,21 +64,26 @@ def _for_slot(case: Case, waiting: int, proof: str) -> Firing:
             return Firing("warning", "Requests wait for room in the KV cache", evidence, (fix,))
         fix = Fix("raise --max-num-seqs or --max-num-batched-tokens")
         return Firing("warning", "Requests wait for their turn", (proof,), (fix,))
-    settings = case.footprint.settings
-    slots = settings.slots + waiting
-    flags: dict[str, str | int] = {"--parallel": slots}
-    effect = "serves them together"
-    if settings.kv_unified:
-        flags["--kv-unified"] = ""  # giving -np would otherwise divide the context
-    elif settings.slot_context_tokens:
-        flags["--ctx-size"] = settings.slot_context_tokens * slots
-        effect += ", if the larger KV cache fits"
     return Firing(
         "warning",
-        f"Requests wait for a slot: the server has {settings.slots}",
+        f"Requests wait for a slot: the server has {case.footprint.settings.slots}",
         (proof,),
-        (Fix(effect, flags), Fix("send fewer at once")),
+        (*_more_slots(case, min(waiting, MOST_NEW_SLOTS)), Fix("send fewer at once")),
     )
+
+
+def _more_slots(case: Case, count: int) -> list[Fix]:
+    now, split, room = case.footprint.settings, case.footprint.split, case.footprint.room
+    slots, tokens = now.slots + count, now.slot_context_tokens
+    # Giving -np alone would divide the context.
+    shared = Fix("serves them from one pool of context", {"--parallel": slots, "--kv-unified": ""})
+    if not tokens:
+        return [shared if now.kv_unified else Fix("serves them together", {"--parallel": slots})]
+    flags: dict[str, str | int] = {"--parallel": slots, "--ctx-size": tokens * slots}
+    apart = Fix("serves them together, if the larger KV cache fits", flags)
+    after = replace(now, slots=slots, context_tokens=tokens * slots)
+    crowded = split and room and not fits(split.shape, after, room)
+    return [shared, apart] if now.kv_unified or crowded else [apart]
 
 
 RULE = Rule("queueing", "QUEUE", judge, symptom_of=("thrashing", "cpu-fallback"))

@@ -3,7 +3,8 @@
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.memory.plan import larger_ubatch
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
-from spilltop.diagnosis.rules.gpu_meters import longest_prefill, meters_of, total
+from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of
+from spilltop.diagnosis.rules.workload import longest_prefill
 
 # Healthy prefill has sm near 100% and mem at 20 to 55%.
 BUSY_MEM_PERCENT = 60
@@ -20,7 +21,7 @@ def judge(case: Case) -> Answer:
     if not case.evidence.prefill.enough:
         return CannotTell("too little prefill seen, or only the GPU's meters show the phase")
     cards = meters_of(case, case.evidence.prefill)
-    sm, mem = total([card.sm for card in cards]), total([card.mem for card in cards])
+    sm, mem = load_of(case, cards)
     if sm is None or mem is None:
         return CannotTell("this GPU does not report how busy its VRAM is")
     settings, tokens = case.footprint.settings, longest_prefill(case)

@@ -38,7 +38,7 @@ def judge(case: Case) -> Answer:
     if _swaps(last):
         what = f"Swapping at {throughput(_swap_in(last))}"
     else:
-        what = f"Rereading the model at {throughput(_read(last))}"
+        what = f"Rereading weights at {throughput(_read(last))}"
     shortage, fixes = _shortage(case, last)
     stall = _stall(last)
     return Firing(
@@ -147,10 +147,8 @@ def _shortage(case: Case, moment: Moment) -> tuple[str, tuple[Fix, ...]]:
         )
     total = moment.host.ram_total_bytes if moment.host else None
     if needed and total and needed > total:
-        shortage = f"it needs {size(needed)}, and the RAM is {size(total)}"
-        return shortage, (
-            Fix(f"use a quant or context {size(FIX_MARGIN * needed - total)} smaller"),
-        )
+        fix = Fix(f"use a quant or context {size(FIX_MARGIN * needed - total)} smaller")
+        return f"{size(needed)} needed, {size(total)} of RAM", (fix,)
     missing = (needed or 0) - (case.footprint.memory.resident_bytes or 0)
     amount = size(FIX_MARGIN * missing) if missing > 0 else "some"
     return "the machine is out of RAM", (Fix(f"free {amount} of RAM"), smaller)

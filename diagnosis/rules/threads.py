@@ -1,9 +1,6 @@
 """What the rules about CPU threads share."""
 
 from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.frame import SymbolClass
-
-FEWEST_SAMPLES = 30
 
 
 def busy_threads(case: Case) -> int | None:
@@ -20,13 +17,3 @@ def busy_threads(case: Case) -> int | None:
 
 def thread_flags(count: int) -> dict[str, str | int]:
     return {"--threads": count, "--threads-batch": count}
-
-
-def cpu_share(case: Case, *classes: SymbolClass) -> float | None:
-    """The share of the CPU's time in these classes, in the phase that ran last."""
-    moments = case.evidence.work.moments
-    phase = moments[-1].phase if moments else None
-    profile = next((p for name, p in case.profiles.items() if name == phase), None)
-    if profile is None or profile.samples < FEWEST_SAMPLES:
-        return None
-    return sum(profile.class_shares.get(name, 0) for name in classes)

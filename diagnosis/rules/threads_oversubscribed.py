@@ -10,7 +10,8 @@ from spilltop.diagnosis.rules.base import (
     Fix,
     Rule,
 )
-from spilltop.diagnosis.rules.threads import busy_threads, cpu_share, thread_flags
+from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
+from spilltop.diagnosis.rules.workload import latest_profile, share_of
 from spilltop.diagnosis.text import counted
 
 WAITING_CPUS = 0.5  # eight threads on two cores waited 6.0 s a second; two waited 0.02
@@ -29,14 +30,15 @@ def judge(case: Case) -> Answer:
     if threads <= cores.performance:
         return CLEAR
     waiting = case.evidence.work.median(lambda moment: moment.cpu.cpus_waiting) or 0
-    barrier = cpu_share(case, "barrier")
+    profile = latest_profile(case)
+    barrier = share_of(profile, "barrier")
     evidence = []
     if waiting >= WAITING_CPUS and threads > len(cores.allowed):
         evidence.append(f"threads wait {waiting:.1f} s a second for a free CPU")
-    if barrier is not None and barrier >= BARRIER_SHARE:
+    if barrier >= BARRIER_SHARE:
         evidence.append(f"{barrier:.0%} of the CPU time is spent in barriers")
     if not evidence:
-        unseen = barrier is None and threads <= len(cores.allowed)
+        unseen = profile is None and threads <= len(cores.allowed)
         return CannotTell("only perf shows waiting on SMT and E-cores") if unseen else CLEAR
     kind = "performance core" if cores.performance < cores.physical else "physical core"
     evidence.append(f"it may use {counted(len(cores.allowed), 'logical CPU')}")

@@ -11,7 +11,9 @@ from spilltop.diagnosis.rules.base import (
     Fix,
     Rule,
 )
-from spilltop.diagnosis.rules.threads import busy_threads, cpu_share, thread_flags
+from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
+from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
+from spilltop.diagnosis.rules.workload import COMPUTING, latest_profile, share_of
 from spilltop.diagnosis.text import counted
 
 SATURATED_SHARE = 0.8  # of each thread's time
@@ -37,7 +39,7 @@ def judge(case: Case) -> Answer:
     if free < GAIN * threads or used < SATURATED_SHARE * threads:
         return CLEAR
     proof = _cpu_computes(case)
-    if proof is None:
+    if proof is None or (load_of(case, meters_of(case, work)).sm or 0) >= UNHINDERED_SM_PERCENT:
         return CLEAR
     material = free - threads >= MATERIAL_IDLE_CORES and threads < BANDWIDTH_BOUND_THREADS
     return Firing(
@@ -49,9 +51,12 @@ def judge(case: Case) -> Answer:
 
 
 def _cpu_computes(case: Case) -> str | None:
-    share = cpu_share(case, "weights", "attention")
-    if share is not None:
+    if profile := latest_profile(case):
+        share = share_of(profile, *COMPUTING)
         return f"{share:.0%} of it computes the model" if share >= COMPUTING_SHARE else None
+    # In prefill, one thread hands the CPU's weights to the GPU, whatever -t says.
+    if case.gpus and any(moment.phase != "decode" for moment in case.evidence.work.moments):
+        return None
     active = case.footprint.active_bytes(0)
     if active and sum(active) and active[1] >= CPU_WEIGHT_SHARE * sum(active):
         return f"{active[1] / sum(active):.0%} of the weights that a token reads are on the CPU"

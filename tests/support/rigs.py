@@ -12,7 +12,7 @@ from spilltop.diagnosis.memory.shape import is_expert, shape_of
 from spilltop.diagnosis.memory.split import split_for
 from spilltop.diagnosis.text import GIB, MIB
 from spilltop.probes.readings.api import Api, Props
-from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess
+from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess, Link
 from spilltop.probes.readings.model import Image, MappedRange
 from spilltop.probes.readings.sample import Launch, Server
 from spilltop.probes.readings.system import Process
@@ -20,6 +20,15 @@ from tests.support.scenes import PID, Scene
 
 CUDA_CONTEXT_BYTES = 320 * MIB
 CUDA_LIBRARIES = ("libggml-base.so", "libggml-cpu.so", "libggml-cuda.so", "libcuda.so.1")
+X16 = Link(4, 16)
+RTX_3090 = {
+    "own_link": X16,
+    "slot_link": X16,
+    "default_power_limit_w": 350,
+    "max_sm_clock_mhz": 2100,
+    "max_mem_clock_mhz": 9751,
+    "bandwidth_bytes_per_s": 936e9,
+}
 _PAGE_BYTES = 4096
 _LONG_NAMES = {
     "-c": "--ctx-size",
@@ -78,10 +87,21 @@ class Rig:
     def with_gpus(self, **fields):
         return replace(self, gpus=tuple(replace_fields(gpu, **fields) for gpu in self.gpus))
 
+    def with_cards(self, **facts):
+        gpus = (replace_fields(gpu, card=replace_fields(gpu.card, **facts)) for gpu in self.gpus)
+        return replace(self, gpus=tuple(gpus))
+
     def as_ollama(self, claim=None):
         """As packaged: another user's process."""
         props = replace_fields(self.server.api.props, claim=claim)
         return self.with_launch(kind="ollama").with_server(image=None, api=Api("ready", props))
+
+
+def meters(sm, mem, rx_mb=50, tx_mb=10, **fields):
+    """A GPU's readings, for `Scene.play`."""
+    load = {"sm_percent": sm, "mem_percent": mem, "link": X16, "throttles": ()}
+    traffic = {"pcie_rx_bytes_per_s": rx_mb * 1e6, "pcie_tx_bytes_per_s": tx_mb * 1e6}
+    return load | traffic | fields
 
 
 def flags_of(line):

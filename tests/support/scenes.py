@@ -1,4 +1,4 @@
-"""Plays a made-up machine through the real diagnosis, a Sample a second.
+"""Plays a made-up machine through the real diagnosis, a Sample a second by default.
 
     scene = Scene(flags={"--threads": "8"}, cores=2)
     scene.play("decode", 6, threads=8, cpus=2, waiting=6)
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.text import GIB
+from spilltop.probes.dmon import read_dmon
 from spilltop.probes.readings.api import Api, Poll, Props, Slot, Totals
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.log import Log
@@ -39,6 +40,7 @@ class Scene:
         fields = {"kind": "llama.cpp", "pid": PID, "program": "llama-server"} | (launch or {})
         self.launch = Launch(flags=flags or {}, **fields)
         self.cores = Cores(tuple(range(cores)), cores, cores) if isinstance(cores, int) else cores
+        self.interval_s = 1.0
         self.gpus = ()
         self.driver_problem = None
         self.model = self.image = self.load = self.limit = self.quota = None
@@ -72,7 +74,7 @@ class Scene:
         """Spend some seconds in one phase; see `_tick` for the rates. Returns the last Frame."""
         if not self.frames:
             self._tick("loading" if phase == "loading" else "idle")
-        for _ in range(seconds):
+        for _ in range(round(seconds / self.interval_s)):
             self._tick(phase, **rates)
         return self.frame
 
@@ -104,9 +106,10 @@ class Scene:
         stalls=None,  # {"memory": (some percent, full percent)}
         stopped=False,
     ):
-        count, now = self._count, float(len(self.samples))
+        count, now = Counter(), len(self.samples) * self.interval_s
         working = phase in ("prefill", "decode", "loading")
         cpus = (threads if working else 0) if cpus is None else cpus
+        cpus, waiting = float(cpus), float(waiting)
         count.update(cpu=cpus, busy=cpus + sum(n.cpus_used for n in neighbours), periods=100)
         count.update(throttled=round(100 * throttled), faults=major_faults, reads=int(reads))
         count.update(refaults=int(refaults), swap_in=int(swap_in), swap_out=int(swap_out))
@@ -114,6 +117,10 @@ class Scene:
             count.update({("run", tid): cpus / threads, ("wait", tid): waiting / threads})
         for resource, (some, full) in (stalls or {}).items():
             count.update({("some", resource): int(some * 1e4), ("full", resource): int(full * 1e4)})
+        for name, per_s in count.items():
+            gain = per_s * self.interval_s
+            self._count[name] += round(gain) if isinstance(per_s, int) else gain
+        count = self._count
         resources = ("memory", "io", "cpu") if self.has_psi else ()
         host = Host(
             processor=self.processor,
@@ -144,7 +151,10 @@ class Scene:
         quota = self.quota and replace(
             self.quota, periods=count["periods"], throttled_periods=count["throttled"]
         )
-        hits = tuple(Hit(now - 0.2, *place, n) for place, n in (symbols or {}).items())
+        hits = tuple(
+            Hit(now - 0.2 * self.interval_s, *place, round(per_s * self.interval_s))
+            for place, per_s in (symbols or {}).items()
+        )
         server = Server(
             launch=self.launch,
             address="127.0.0.1:8080",
@@ -171,18 +181,24 @@ class Scene:
         elif not slot.busy or (phase, self._phase) == ("prefill", "decode"):
             task = (slot.task or 0) + 100_000
             slot = Slot(0, True, task, 0, True, prefilled_tokens=0 if prefill_reported else None)
-        polls = []
-        for at in (now - 0.9, now):
+        polls, tokens = [], tokens_per_s * self.interval_s
+        for at in (now - 0.9 * self.interval_s, now):
             if phase == "decode":
-                self._count["tokens"] += tokens_per_s * (0.1 if at < now else 0.9)
+                self._count["tokens"] += tokens * (0.1 if at < now else 0.9)
                 if not slot.decoded_tokens:
                     self._count["tokens"] = 1
                 slot = replace(slot, decoded_tokens=round(self._count["tokens"]))
             elif phase == "prefill" and prefill_reported and at == now:
-                slot = replace(slot, prefilled_tokens=slot.prefilled_tokens + round(tokens_per_s))
+                slot = replace(slot, prefilled_tokens=slot.prefilled_tokens + round(tokens))
             polls.append(Poll(at, at, (slot,), totals))
         self._slot, self._phase = slot, phase
         return Api("ready", self.props, tuple(polls), pollable=True)
+
+
+def replay_dmon(folder, columns, *rows):
+    path = folder / "dmon.log"
+    path.write_text("\n".join([f"# gpu {columns}", *rows, ""]))
+    return list(Diagnosis().frames(read_dmon(path)))
 
 
 def dmon_frames(gpus_by_second):

@@ -1,41 +1,24 @@
 """The GPU rules, through the whole diagnosis."""
 
 import pytest
-from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.frame import SEVERITY_RANK
-from spilltop.probes.dmon import read_dmon
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Link
 from spilltop.probes.readings.log import Load, LoggedRequest
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.readings.system import Host
 from tests.support.blueprints import GPT_OSS_120B, LLAMA_8B, LLAMA_70B
-from tests.support.rigs import Rig, rig
+from tests.support.rigs import RTX_3090, meters, rig
+from tests.support.scenes import replay_dmon
 
-X16 = Link(4, 16)
-RTX_3090 = {
-    "own_link": X16,
-    "slot_link": X16,
-    "default_power_limit_w": 350,
-    "max_sm_clock_mhz": 2100,
-    "max_mem_clock_mhz": 9751,
-}
 SAMPLING = {("llama_sampler_top_k_impl", "libllama.so"): 70, ("", "libcuda.so.1"): 30}
 GPU_WAIT = {("cuStreamSynchronize", "libcuda.so.1"): 100}
 
 
-def meters(sm, mem, rx_mb=50, tx_mb=10, **fields):
-    load = {"sm_percent": sm, "mem_percent": mem, "link": X16, "throttles": ()}
-    traffic = {"pcie_rx_bytes_per_s": rx_mb * 1e6, "pcie_tx_bytes_per_s": tx_mb * 1e6}
-    return load | traffic | fields
-
-
 def scene_of(blueprint, line, gpus=1, card=None, **attributes):
     built = rig(blueprint, f"-c 8192 -np 1 -ngl 99 {line}", (24,) * gpus)
-    facts = RTX_3090 | (card or {})
-    cards = tuple(replace(gpu, card=replace(gpu.card, **facts)) for gpu in built.gpus)
-    return Rig(built.server, cards).scene(**attributes)
+    return built.with_cards(**RTX_3090 | (card or {})).scene(**attributes)
 
 
 def whole(line="", **options):
@@ -50,16 +33,6 @@ def severity(scene, finding_id, phase, readings, **rates):
     scene.play(phase, gpu=readings, **rates)
     finding = scene.finding(finding_id)
     return finding and finding.severity
-
-
-@pytest.fixture
-def replay(tmp_path):
-    def replay(columns, *rows):
-        path = tmp_path / "dmon.log"
-        path.write_text("\n".join([f"# gpu {columns}", *rows, ""]))
-        return list(Diagnosis().frames(read_dmon(path)))
-
-    return replay
 
 
 TRAFFIC = "sm mem rxpci txpci"
@@ -97,17 +70,17 @@ LOGS = {
 
 
 @pytest.mark.parametrize(("columns", "rows", "expected"), LOGS.values(), ids=LOGS)
-def test_a_bare_dmon_log_gets_the_verdict_that_it_supports(replay, columns, rows, expected):
-    frames = replay(columns, *rows)
+def test_a_bare_dmon_log_gets_the_verdict_that_it_supports(tmp_path, columns, rows, expected):
+    frames = replay_dmon(tmp_path, columns, *rows)
     verdict = frames[-1].verdict
     assert (verdict.finding_id if SEVERITY_RANK.get(verdict.level) else None) == expected
-    assert len(verdict.label + verdict.title) <= 74
+    assert len(verdict.label + verdict.title) <= 73
     if expected is None:
         assert {finding.severity for frame in frames for finding in frame.findings} <= {"info"}
 
 
-def test_a_dmon_log_leaves_what_needs_the_phase_or_the_link_unchecked(replay):
-    verdict = replay(TRAFFIC, *["0 70 85 50 10"] * 3)[-1].verdict
+def test_a_dmon_log_leaves_what_needs_the_phase_or_the_link_unchecked(tmp_path):
+    verdict = replay_dmon(tmp_path, TRAFFIC, *["0 70 85 50 10"] * 3)[-1].verdict
     assert {"small-batch", "pcie-link"} <= verdict.unchecked.keys()
 
 

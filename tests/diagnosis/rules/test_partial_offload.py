@@ -138,5 +138,5 @@ def test_a_tuned_hybrid_rig_is_only_noted(context):
         ram_available=58 * GIB
     )
     scene.play("idle")
-    assert scene.finding(ID).title.startswith("Experts of 28 layers (~44.1 GiB) on the CPU")
+    assert scene.finding(ID).title.startswith("~44.1 GiB of experts on the CPU")
     assert scene.warnings() == set()
