@@ -7,7 +7,7 @@ import time
 from typing import NamedTuple
 
 from spilltop.probes.files import read_text, to_int
-from spilltop.probes.system.process import read_stat
+from spilltop.probes.system.process import read_cpu_s, read_stat
 
 # An idle server that keeps a connection open uses under 1% of a CPU.
 STIRRING_CPUS = 0.04
@@ -71,15 +71,7 @@ class Gate:
         schedule = "" if self._is_python else read_text(f"/proc/{self._pid}/schedstat")
         return _Reading(
             at=time.monotonic(),
-            cpu_s=_exact_cpu_s(self._pid) or stat.cpu_s,
+            cpu_s=read_cpu_s(self._pid) or stat.cpu_s,
             major_faults=stat.major_faults or 0,
             main_thread_s=(to_int(schedule.partition(" ")[0]) or 0) / 1e9,
         )
-
-
-def _exact_cpu_s(pid: int) -> float | None:
-    """/proc counts in steps of 10 ms, too coarse for a quarter of a second."""
-    try:  # Linux's id of a process's CPU clock, as clock_getcpuclockid(3) makes it
-        return time.clock_gettime(~pid << 3 | 2)
-    except OSError:
-        return None

@@ -6,7 +6,7 @@ import psutil
 
 from spilltop.probes.readings.system import Neighbour
 from spilltop.probes.system.cores import read_affinity
-from spilltop.probes.system.process import Stat, read_stat
+from spilltop.probes.system.process import read_cpu_s, read_stat
 
 BUSY_CPUS = 0.05
 LISTED = 16
@@ -16,7 +16,7 @@ _FIRST_LOOK_S = 0.3
 class NeighbourSurvey:
     def __init__(self) -> None:
         self.wanted = False
-        self._earlier: tuple[float, dict[int, Stat]] | None = None
+        self._earlier: tuple[float, dict[int, float]] | None = None
 
     def read(self) -> tuple[Neighbour, ...] | None:
         if not self.wanted:
@@ -28,17 +28,14 @@ class NeighbourSurvey:
         (then, before), (now, after) = self._earlier, _snapshot()
         self._earlier = (now, after)
         # A process that has started since then, as a compiler does, spent all its time since.
-        used = {
-            pid: (stat.cpu_s - (before[pid].cpu_s if pid in before else 0)) / (now - then)
-            for pid, stat in after.items()
-        }
+        used = {pid: (cpu_s - before.get(pid, 0)) / (now - then) for pid, cpu_s in after.items()}
         busiest = sorted(used, key=used.__getitem__, reverse=True)[:LISTED]
         return tuple(
-            Neighbour(pid, after[pid].name, round(used[pid], 2), read_affinity(pid) or None)
+            Neighbour(pid, stat.name, round(used[pid], 2), read_affinity(pid) or None)
             for pid in busiest
-            if used[pid] >= BUSY_CPUS
+            if used[pid] >= BUSY_CPUS and (stat := read_stat(pid))
         )
 
 
-def _snapshot() -> tuple[float, dict[int, Stat]]:
-    return time.monotonic(), {pid: stat for pid in psutil.pids() if (stat := read_stat(pid))}
+def _snapshot() -> tuple[float, dict[int, float]]:
+    return time.monotonic(), {pid: cpu_s for pid in psutil.pids() if (cpu_s := read_cpu_s(pid))}

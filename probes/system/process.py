@@ -1,5 +1,6 @@
 """One process's counters. None of these files waits on the process's memory, as `maps` does."""
 
+import time
 from typing import NamedTuple
 
 import psutil
@@ -27,6 +28,15 @@ def read_stat(pid: int, root: str = "") -> Stat | None:
     if not root and not psutil.LINUX:
         return _stat_without_proc(pid)
     return parse_stat(read_text(f"{root}/proc/{pid}/stat"))
+
+
+def read_cpu_s(pid: int) -> float | None:
+    """Exact, where /proc counts in steps of 10 ms, and far cheaper. None once it has gone."""
+    try:  # Linux's id of a process's CPU clock, as clock_getcpuclockid(3) makes it
+        return time.clock_gettime(~pid << 3 | 2)
+    except OSError:
+        stat = read_stat(pid)
+        return stat.cpu_s if stat else None
 
 
 def parse_stat(text: str) -> Stat | None:
