@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.dialect import advise
 from spilltop.diagnosis.frame import SEVERITY_RANK, Finding
+from spilltop.diagnosis.old_builds import for_build
 from spilltop.diagnosis.rules.base import Answer, CannotTell, Clear, Firing, Rule
-from spilltop.diagnosis.rules.old_builds import for_build
 
 RAISE_AFTER_S = 1.5  # two ticks running, on top of the rule's own window
 CLEAR_AFTER_S = 3.5
@@ -30,7 +30,6 @@ class FindingBoard:
         self._raise_after_s = raise_after_s
 
     def update(self, case: Case, time: float, *, working: bool) -> tuple[Finding, ...]:
-        working = case.evidence.review(case.now, added=working)
         for watch in self._watches:
             self._debounce(watch, watch.rule.judge(case), case, time, working)
         raised = {watch.rule.id: watch.finding for watch in self._watches if watch.finding}

@@ -65,9 +65,6 @@ class Window:
         ):
             self.duration_s -= self.moments.popleft().duration_s
 
-    def drop_last(self) -> None:
-        self.duration_s -= self.moments.pop().duration_s
-
     def values(self, of: Callable[[Moment], float | None]) -> list[float]:
         """The readings that are known, or none if they are too few to speak for the window."""
         known = [value for moment in self.moments if (value := of(moment)) is not None]
@@ -93,19 +90,18 @@ class Evidence:
     def phased(self) -> bool:
         return bool(self.prefill.moments or self.decode.moments)
 
-    def add(self, moment: Moment, *, phase_is_independent: bool) -> None:
-        """A phase guessed from the GPU's meters must not be used to judge those meters."""
-        self.work.add(moment)
-        if phase_is_independent and moment.phase in ("prefill", "decode"):
-            self.of(moment.phase).add(moment)
+    def file(self, moment: Moment, *, busy: bool, phase_is_independent: bool) -> bool:
+        """Sees every Moment, and keeps those that were work. Says whether this one was.
 
-    def review(self, moment: Moment, *, added: bool) -> bool:
-        """Sees every Moment, and takes back one that only looked like work. True if it stays."""
-        working = not self._is_lookalike(moment) and added
+        A phase guessed from the GPU's meters must not be used to judge those meters.
+        """
+        phased = busy and phase_is_independent and moment.phase in ("prefill", "decode")
+        working = phased or (not self._is_lookalike(moment) and busy)
         if working:
+            self.work.add(moment)
             self.unbroken_s = moment.duration_s + (0 if self._resting else self.unbroken_s)
-        elif added:
-            self.work.drop_last()
+        if phased:
+            (self.prefill if moment.phase == "prefill" else self.decode).add(moment)
         self._resting = not working
         return working
 

@@ -1,6 +1,5 @@
 """The diagnosis of one server process, from its first Sample to its last."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -42,26 +41,19 @@ class ServerDiagnosis:
     def update(
         self, server: Server, interval: Interval, loads: tuple[Run, ...] = ()
     ) -> tuple[ServerFrame, tuple[Finding, ...]]:
-        sample, launch, detector = interval.sample, server.launch, self._detector
-        now = sample.taken_at
+        sample, detector = interval.sample, self._detector
         footprint = self._footprints.update(server, sample.survey.gpus)
         gpus = sample.survey.gpus
-        if launch.pid is not None:
+        if server.launch.pid is not None:
             gpus = tuple(gpu for gpu in gpus if gpu.card.index in footprint.gpu_indices)
         moment = moment_between(self._previous, server, interval)
         self._previous = server
         activity = detector.update(sample, server, moment.cpu, gpus, interval.duration_s)
-        moment, working = self._book(moment, activity, now)
-        requests = detector.ledger.requests
+        moment, working = self._book(moment, activity, sample.taken_at)
         self._note_speeds(activity)
         if server.profile:
             self._tool = server.profile.tool
             self._hotspots.add(server.profile.hits, detector.timeline.phase_at)
-        profiles = self._hotspots.profiles(self._tool)
-        if activity.phase in ("prefill", "decode", "unknown") and activity.phase in profiles:
-            self._profiled_phase = activity.phase
-        shown = self._profiled_phase or next(iter(profiles), None)
-
         case = Case(
             server=server,
             host=sample.host,
@@ -71,18 +63,28 @@ class ServerDiagnosis:
             phase=activity.phase,
             now=moment,
             evidence=self._evidence,
-            profiles=profiles,
-            requests=requests,
+            profiles=self._hotspots.profiles(self._tool),
+            requests=detector.ledger.requests,
             recent_tokens_per_s=self._speeds,
             loads=loads,
         )
         findings = self._board.update(case, sample.wall_time, working=working)
+        return self._frame(case, activity, findings, sample.taken_at), findings
+
+    def _frame(
+        self, case: Case, activity: Activity, findings: tuple[Finding, ...], now: float
+    ) -> ServerFrame:
+        server, footprint, moment, profiles = case.server, case.footprint, case.now, case.profiles
+        launch, props = server.launch, server.api.props if server.api else Props()
+        detector = self._detector
+        since, poll = detector.timeline.since, detector.poll
+        if activity.phase in ("prefill", "decode", "unknown") and activity.phase in profiles:
+            self._profiled_phase = activity.phase
+        shown = self._profiled_phase or next(iter(profiles), None)
         resting = self._worked_at is not None and not activity.busy and activity.phase != "stalled"
         idle_s = round(now - (self._worked_at or 0), 1) if resting else None
-        since, poll = detector.timeline.since, detector.poll
-        props = server.api.props if server.api else Props()
         own_cgroup = server.cgroup is not None and bool(server.cgroup.pressure)
-        frame = ServerFrame(
+        return ServerFrame(
             pid=launch.pid,
             kind=launch.kind,
             verdict=verdict(case, findings, self._board, idle_s),
@@ -119,34 +121,31 @@ class ServerDiagnosis:
             hotspots=profiles[shown].hotspots if shown else (),
             hotspots_phase=shown,
             profiles=profiles,
-            requests=requests,
+            requests=case.requests,
             request_gaps=request_gaps(server, poll),
         )
-        return frame, findings
 
     def _book(self, moment: Moment, activity: Activity, now: float) -> tuple[Moment, bool]:
         """Complete the Moment, and add it to the evidence if it was mostly work."""
         seconds = self._detector.timeline.seconds_by_phase(now - moment.duration_s, now)
         phase = max(seconds, key=seconds.__getitem__, default=activity.phase)
         half_s = moment.duration_s / 2
-        working = 0 < half_s <= worked_s(seconds, busy=activity.busy)
+        busy = 0 < half_s <= worked_s(seconds, busy=activity.busy)
+        if busy and seconds[phase] < half_s:
+            phase = "mixed"
         poll, before = self._detector.poll, self._totals
         self._totals = (poll and poll.totals) or Totals()
         moment = replace(
             moment,
-            phase=phase
-            if seconds.get(phase, math.inf) >= half_s
-            else "mixed"
-            if working
-            else phase,
+            phase=phase,
             decode_tokens_per_s=activity.decode_tokens_per_s,
             decode_held_s=activity.decode_held_s,
             queued_requests=self._totals.waiting,
             preemptions_per_s=rate(before.preemptions, self._totals.preemptions, moment.duration_s),
         )
-        if working:
-            self._evidence.add(moment, phase_is_independent=activity.source != "gpu")
-        if working or activity.busy:
+        independent = activity.source != "gpu"
+        working = self._evidence.file(moment, busy=busy, phase_is_independent=independent)
+        if busy or activity.busy:
             self._worked_at = now
         return moment, working
 

@@ -8,11 +8,14 @@ from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.findings import FindingBoard
 from spilltop.diagnosis.frame import Finding, Verdict
 from spilltop.diagnosis.rules.gpu_meters import Load, load_of, meters_of, shares_layers
+from spilltop.diagnosis.rules.workload import share_of
 from spilltop.diagnosis.text import size, speed, throughput
+from spilltop.probes.readings.api import ApiState
 
 BUSY_PERCENT = 60  # a meter above this is what the phase waits for
 CPU_BOUND_WEIGHT_SHARE = 0.1  # RAM is some ten times slower than VRAM, so a tenth rivals the rest
-MEMORY_BOUND_SHARE = 0.5  # of the ceiling
+MEMORY_BOUND_SHARE = 0.5  # of the ceiling; half of that will do where mem agrees
+MOSTLY_SHARE = 0.5
 
 _Bound = tuple[str, ...]
 """A title, then its proof."""
@@ -30,8 +33,10 @@ def verdict(
 ) -> Verdict:
     bound = _bound(case)
     cause = findings[0] if findings else None
+    if _state(case) == "unreachable" and case.phase == "unknown":
+        chosen = Verdict("waiting", "NO ANSWER", "The server does not answer")
     # Of the notes, only the best placement that the machine allows says what bounds the speed.
-    if cause is None or (cause.severity == "info" and cause.id != "partial-offload"):
+    elif cause is None or (cause.severity == "info" and cause.id != "partial-offload"):
         chosen = bound or _no_work_yet(case)
     else:
         chosen = verdict_of(cause, board.label(cause))
@@ -46,8 +51,12 @@ def verdict_of(finding: Finding, label: str) -> Verdict:
     )
 
 
+def _state(case: Case) -> ApiState | None:
+    return case.server.api.state if case.server.api else None
+
+
 def _no_work_yet(case: Case) -> Verdict:
-    state = case.server.api.state if case.server.api else None
+    state = _state(case)
     if case.host is None and state is None:
         return Verdict("waiting", "NO VERDICT", "The log has shown too little GPU work to judge")
     if case.phase == "loading":
@@ -58,10 +67,10 @@ def _no_work_yet(case: Case) -> Verdict:
         return Verdict("waiting", "ASLEEP", "The model is asleep; the next request wakes it")
     if state == "connecting":
         return Verdict("waiting", "CONNECTING", "Found a server; waiting for its first answer")
-    if state == "unreachable" and case.phase == "unknown":
-        return Verdict("waiting", "NO ANSWER", "The server does not answer")
     if state == "locked" and case.phase == "unknown":
         return Verdict("waiting", "LOCKED", "The server wants a key", fix="pass --api-key")
+    if case.phase == "idle" and (case.evidence.work.moments or case.requests):
+        return Verdict("waiting", "READY", "Nothing wrong so far; a longer request would tell more")
     if case.phase == "idle":
         return Verdict(
             "waiting", "READY", "Nothing wrong at rest; send a prompt to judge the speed"
@@ -71,7 +80,7 @@ def _no_work_yet(case: Case) -> Verdict:
 
 def _bound(case: Case) -> Verdict | None:
     evidence = case.evidence
-    if not evidence.work.enough:
+    if not evidence.work.enough or case.phase == "loading":
         return None
     if evidence.decode.moments and (case.phase != "prefill" or not evidence.prefill.moments):
         window, explain = evidence.decode, _decode_bound
@@ -104,6 +113,8 @@ def _decode_bound(case: Case, load: Load) -> _Bound:
         if cpu_bytes >= CPU_BOUND_WEIGHT_SHARE * sum(active):
             reading = throughput(cpu_bytes * tokens_per_s)
             title = f"Decode is bound by the CPU, which reads weights at {reading}"
+            if (attention := share_of(case.profiles.get("decode"), "attention")) >= MOSTLY_SHARE:
+                title = f"Decode is bound by the CPU, {attention:.0%} in attention over the context"
             return title, f"each token reads {size(cpu_bytes)} from RAM, {often}"
         if bandwidth := _bandwidth(case):
             proof = f"each token reads {size(gpu_bytes)}, and the GPU reads {throughput(bandwidth)}"
@@ -135,7 +146,7 @@ def _against_ceiling(tokens_per_s: float, ceiling: float, load: Load) -> str:
     share, limit = tokens_per_s / ceiling, f"this GPU's {speed(ceiling)} tok/s ceiling"
     if share > 1:  # only several tokens to a read of the weights can do that
         return f"Decode beats {limit}, as drafting can"
-    bound = share >= MEMORY_BOUND_SHARE or _is_busy(load.mem)
+    bound = share >= MEMORY_BOUND_SHARE / (2 if _is_busy(load.mem) else 1)
     return f"Decode {'is memory-bound,' if bound else 'runs'} at {share:.0%} of {limit}"
 
 

@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.text import GIB
 from spilltop.lines import to_json
+from spilltop.probes.readings.api import Api
 from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess, GpuSurvey
 from spilltop.probes.readings.log import Load, LoggedRequest
-from spilltop.probes.readings.sample import Sample
+from spilltop.probes.readings.sample import Sample, Server
 from spilltop.probes.readings.system import CpuQuota, Host, Paging
 from tests.support.blueprints import QWEN3_14B
 from tests.support.scenes import PID, Scene
@@ -169,3 +170,16 @@ def test_the_json_has_the_keys_of_the_contract():
     assert gpu.keys() >= {"index", "sm_percent", "mem_percent", "pcie_rx_bytes_per_s"}
     assert frame["pressure"]["memory"] == {"some_percent": 0, "full_percent": 0}
     assert frame["findings"][0].keys() >= {"id", "severity", "pid", "title", "evidence", "fix"}
+
+
+def test_a_remote_server_that_stops_answering_is_not_called_healthy():
+    scene = Scene(launch={"pid": None})
+    assert scene.play("decode").verdict.label == "HEALTHY"
+    gone = Server(scene.launch, api=Api("unreachable"))
+    assert scene.feed(Sample(7, 7, servers=(gone,))).verdict.label == "NO ANSWER"
+
+
+def test_a_cpu_decode_that_is_mostly_attention_says_so():
+    scene = Scene(flags={"--n-gpu-layers": "0", "--ctx-size": "4096"}, model=QWEN3_14B.reading())
+    symbols = {("ggml_compute_forward_flash_attn_ext", "libggml-cpu.so"): 80, ("f", "libc.so"): 20}
+    assert "80% in attention" in scene.play("decode", threads=8, symbols=symbols).verdict.title

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
+from spilltop.diagnosis.old_builds import for_build
 from spilltop.diagnosis.rules.base import Fix
-from spilltop.diagnosis.rules.old_builds import for_build
 from spilltop.probes.readings.api import Props
 from spilltop.probes.readings.gpu import GpuProcess, Link
 from spilltop.probes.readings.log import Load, LoggedRequest
