@@ -14,7 +14,7 @@ from spilltop.tui.viewer import Viewer
 from tests.support.busy_samples import busy_samples
 
 REQUEST_S = 20
-RESTART_S = 1800
+RESTART_S = 120  # so that the bounded lists of runs and findings are full within two hours
 DRAW_EVERY_S = 60
 
 

@@ -8,7 +8,7 @@ from benchmarks.cost.results import Result, Target, table
 from benchmarks.cost.rig import CORES, ONE_CORE_SPARE, Rig, spilltop
 from tests.support.llama_server import LlamaServer
 
-PAIRS = {ONE_CORE_SPARE: 14, CORES: 7}
+PAIRS = {ONE_CORE_SPARE: 12, CORES: 6}
 """By the server's number of threads."""
 RUN_S = 2.0  # a whole number of the monitor's ticks
 ATTACHING_S = 2.5
