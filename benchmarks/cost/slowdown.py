@@ -48,7 +48,7 @@ def _watched_speed(rig: Rig, server: LlamaServer) -> float:
     with rig.pane(spilltop(server.pid)) as pane:
         _speed(server, ATTACHING_S)
         speed = _speed(server, RUN_S)
-        pane.wait_for("DECODE", timeout_s=0)
+        pane.wait_for("hotspots · perf", timeout_s=0)  # or the run would prove nothing
     return speed
 
 
