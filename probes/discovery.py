@@ -18,7 +18,7 @@ from spilltop.probes.system.process import read_stat
 
 # A new process may yet exec, or bind its socket, so it gets several looks: at these ages.
 LOOKS_AT_S = (1, 2, 4, 8, 16, 32)
-OLD_LOOKS_PER_SCAN = 4  # and the others take turns, for a script that execs the server much later
+OLD_LOOKS_PER_SCAN = 2  # and the others take turns, for a script that execs the server much later
 MAX_ANCESTORS = 8
 
 _SPEED_VARIABLE = re.compile(

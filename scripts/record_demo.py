@@ -106,10 +106,10 @@ def main(binary):
 
         server, gpu = serve("-c", 8192, "-ngl", 99), SimulatedGpu(device)
         with recording(server.pid, RECORDING, folder, gpu.add_to):
-            converse(server, (200, 110), (130, 130))
+            converse(server, (200, 110), (130, 130), (200, 110))
             server.stop()
             server = serve("-c", 131072, "-ngl", 8)
-            converse(server, (130, 70), (70, 70))
+            converse(server, (200, 90), (130, 90))
             mapped = psutil.Process(server.pid).memory_info().shared
             group.limit_memory(group.anonymous_bytes() + mapped // 2)
             converse(server, (16, 40))
