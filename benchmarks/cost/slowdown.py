@@ -1,29 +1,36 @@
-"""The server's decode speed with and without the monitor, from pairs of runs in turn."""
+"""The server's decode speed with and without the monitor.
+
+A machine's speed drifts by far more than the effect, so twin servers take turns every second: one
+watched, and one alone, with the monitor frozen meanwhile. Halfway they swap roles.
+"""
 
 import math
 import statistics
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
 
 from benchmarks.cost.results import Result, Target, table
 from benchmarks.cost.rig import CORES, ONE_CORE_SPARE, Rig, spilltop
 from tests.support.llama_server import LlamaServer
 
-PAIRS = {ONE_CORE_SPARE: 12, CORES: 6}
+PAIRS = {ONE_CORE_SPARE: 60, CORES: 24}
 """By the server's number of threads."""
-RUN_S = 2.0  # a whole number of the monitor's ticks
-ATTACHING_S = 2.5
+RUN_S = 1.0  # one of the monitor's ticks
+ATTACHING_S = 4.0
 MOST_LOSS_PERCENT = 1.0
-_TOKENS_PER_REQUEST = 32
+_TOKENS_PER_REQUEST = 16
 
 
 def measure(rig: Rig, length: float) -> Result:
     rows, targets = [], []
     for threads, count in PAIRS.items():
-        with rig.server(rig.models.dense, threads) as server:
-            rig.show_gpus([server], busy=True)
-            _speed(server, RUN_S)
-            pairs = [_pair(rig, server, n % 2 == 0) for n in range(max(round(count * length), 2))]
-        losses = [100 * (1 - watched / alone) for alone, watched in pairs]
+        model, half = rig.models.dense, max(round(count * length / 2), 2)
+        with rig.server(model, threads) as one, rig.server(model, threads) as other:
+            pairs = [*_pairs(rig, one, other, half), *_pairs(rig, other, one, half)]
+        losses = [100 * math.log(alone / watched) for alone, watched in pairs]
         loss, error = statistics.mean(losses), 2 * statistics.stdev(losses) / math.sqrt(len(losses))
         measured = f"{-loss:+.1f}% ± {error:.1f}%"
         name = "A core spare" if threads < CORES else "Every core busy"
@@ -35,21 +42,31 @@ def measure(rig: Rig, length: float) -> Result:
     return Result(table(("Decode, tok/s", "Alone", "Watched", "Change", "Pairs"), rows), targets)
 
 
-def _pair(rig: Rig, server: LlamaServer, alone_first: bool) -> tuple[float, float]:
-    """Taking turns to go first cancels a drift in the machine's speed."""
-    if alone_first:
-        return _speed(server, RUN_S), _watched_speed(rig, server)
-    watched = _watched_speed(rig, server)
-    _speed(server, 0.3)  # while the monitor and perf exit
-    return _speed(server, RUN_S), watched
-
-
-def _watched_speed(rig: Rig, server: LlamaServer) -> float:
-    with rig.pane(spilltop(server.pid)) as pane:
-        _speed(server, ATTACHING_S)
-        speed = _speed(server, RUN_S)
+def _pairs(
+    rig: Rig, alone: LlamaServer, watched: LlamaServer, count: int
+) -> Iterator[tuple[float, float]]:
+    rig.show_gpus([watched], busy=True)
+    _speed(alone, RUN_S)
+    # Under a shell, since tmux wakes a pane's own process if it stops.
+    with rig.pane(["sh", "-c", '"$@"; exit', "sh", *spilltop(watched.pid)]) as pane:
+        _speed(watched, ATTACHING_S)
+        for _ in range(count):
+            with _frozen(psutil.Process(pane.pid).children(recursive=True)):
+                speed_alone = _speed(alone, RUN_S)
+            yield speed_alone, _speed(watched, RUN_S)
         pane.wait_for("hotspots · perf", timeout_s=0)  # or the run would prove nothing
-    return speed
+
+
+@contextmanager
+def _frozen(processes: list[psutil.Process]) -> Iterator[None]:
+    try:
+        for process in processes:
+            process.suspend()
+        yield
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.resume()
 
 
 def _speed(server: LlamaServer, duration_s: float) -> float:

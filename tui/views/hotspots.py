@@ -29,9 +29,7 @@ def hotspots_page(scene: Scene, width: int) -> Page:
         title = "phase unknown" if phase == "unknown" else phase
         classes = sorted(profile.class_shares.items(), key=lambda item: -item[1])
         shares = [
-            (f"{name} {part:.0%}", CLASS_INKS[name])
-            for name, part in classes
-            if part > LEAST_SHARE
+            (f"{name} {part:.0%}", CLASS_INKS[name]) for name, part in classes if part > LEAST_SHARE
         ]
         rows += [[], rule(title, width, (f"{profile.samples:,} {profile.tool} samples", FAINT))]
         rows += [*flow(([share] for share in shares), width), *profile_rows(profile, width, _ALL)]
