@@ -45,20 +45,21 @@ def test_phase_and_speed_are_right_on_a_reused_slot_and_nothing_is_flagged(watch
         timings["predicted_per_second"], rel=0.05
     )
     assert request["first_token_s"] == pytest.approx(timings["prompt_ms"] / 1000, abs=0.6)
+    print("warnings:", sorted(watcher.warnings()))
     assert watcher.warnings() <= {"cpu-contention"}  # true, if the host is busy
 
 
 def test_a_prefill_beside_a_decode_is_mixed_and_one_after_it_is_not(watched):
     _, watcher, truth = watched()
-    prompt, predict = truth.sizes(prefill_s=3.5, decode_s=4)
+    prompt, predict = truth.sizes(prefill_s=5, decode_s=4)
     with ThreadPoolExecutor() as pool:
-        first = pool.submit(truth.complete, 16, predict)
+        first = pool.submit(truth.complete, 16, 2 * predict)
         watcher.until(lambda frame: frame["servers"][0]["decode_tokens_per_s"], "a decode")
         time.sleep(1)
         truth.complete(prompt, 4)
         first.result()
     time.sleep(5.5)  # for the second connection to close
     truth.complete(16, predict)
-    truth.complete(prompt, 4)
+    truth.complete(2 * prompt // 3, 4)
     assert_phases_right(truth, list(watcher.frames), "mixed", "prefill", "decode")
     assert any(f["id"] == "queueing" for frame in watcher.frames for f in frame["findings"])
