@@ -29,9 +29,14 @@ def read_int(path: Path | str) -> int | None:
 
 def read_link(path: Path | str) -> str | None:
     try:
-        return os.fsencode(os.readlink(path)).decode(errors="replace")  # noqa: PTH115
+        return as_text(os.readlink(path))  # noqa: PTH115
     except OSError:
         return None
+
+
+def as_text(name: Path | str) -> str:
+    """A path or an argument, whose bytes need not be UTF-8, as text that can be stored."""
+    return os.fsencode(name).decode(errors="replace")
 
 
 def list_names(directory: Path | str) -> list[str] | None:

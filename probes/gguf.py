@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from spilltop.probes.files import as_text
 from spilltop.probes.readings.model import Model, Scalar, Tensor
 
 # Each limit is several times what the largest published model needs.
@@ -89,7 +90,7 @@ def read_model(path: Path) -> Model:
         vocabulary=tokens if isinstance(tokens, int) else None,
         parameters=parameters,
         tensors=tuple(tensors),
-        files=tuple(os.fsencode(shard).decode(errors="replace") for shard in paths),
+        files=tuple(map(as_text, paths)),
     )
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from spilltop.probes.files import read_counters
+from spilltop.probes.files import as_text, read_counters
 
 
 def rerun_as_root() -> str:
@@ -17,7 +17,7 @@ def rerun_as_root() -> str:
     if site.USER_SITE and Path(__file__).is_relative_to(site.USER_SITE):  # pip install --user
         command = ["env", f"PYTHONUSERBASE={site.getuserbase()}", *command]
     line = shlex.join(["sudo", *command, *_without_secrets(sys.argv[1:])])
-    return os.fsencode(line).decode(errors="replace")
+    return as_text(line)
 
 
 def is_root() -> bool:

@@ -14,7 +14,7 @@ from spilltop.probes.logs import LogProbe
 from spilltop.probes.onlooker import Onlooker
 from spilltop.probes.profilers import Profiler
 from spilltop.probes.readings.gpu import GpuSurvey
-from spilltop.probes.readings.sample import Server
+from spilltop.probes.readings.sample import GGUF_SERVERS, Server
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Process
 from spilltop.probes.segments import SentSegments
@@ -25,8 +25,6 @@ from spilltop.probes.workers import Workers
 WORKING_CPUS = 0.1
 WORKING_SM_PERCENT = 10
 STARVED_CPUS = 0.2  # run-queue wait from which it is worth finding out who else runs
-
-_LOGS_AS_LLAMA_CPP = ("llama.cpp", "ollama", "llama-cpp-python")
 
 
 class ServerProbe:
@@ -51,7 +49,7 @@ class ServerProbe:
             self._profiler = Profiler(pid, found.is_python)
             if launch.kind == "llama-cpp-python":
                 self._native_profiler = Profiler(pid, python=False)
-        if not found.is_manager and (log_path or (pid and launch.kind in _LOGS_AS_LLAMA_CPP)):
+        if not found.is_manager and (log_path or (pid and launch.kind in GGUF_SERVERS)):
             self._log = LogProbe(pid, log_path or _own_log_file(found))
 
     @property

@@ -19,9 +19,8 @@ from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.log import Load
 from spilltop.probes.readings.model import MappedRange, Model
-from spilltop.probes.readings.sample import Server
+from spilltop.probes.readings.sample import GGUF_SERVERS, Server
 
-GGUF_SERVERS = ("llama.cpp", "ollama", "llama-cpp-python")
 _NOT_LOADED = ("connecting", "loading", "sleeping", "empty")
 _LAZY_TABLE_BYTES = 4 * GIB  # For a lookup table this large, llama.cpp keeps the whole file mapped.
 

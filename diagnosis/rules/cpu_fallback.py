@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.memory.devices import built_backend
-from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
 from spilltop.diagnosis.memory.plan import room_on
 from spilltop.diagnosis.rules import memory_advice as advice
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
 from spilltop.diagnosis.text import GIB, plain
 from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.sample import GGUF_SERVERS
 
 WORTHWHILE_VRAM_BYTES = 3 * GIB  # A smaller card is there to drive a display.
 

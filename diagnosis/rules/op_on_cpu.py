@@ -2,7 +2,6 @@
 
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.frame import PhaseProfile, Severity
-from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
 from spilltop.diagnosis.memory.room import MARGIN_BYTES
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES
 from spilltop.diagnosis.moment import Window
@@ -24,6 +23,7 @@ from spilltop.diagnosis.rules.workload import (
 )
 from spilltop.diagnosis.text import size
 from spilltop.probes.readings.profile import NO_SYMBOL
+from spilltop.probes.readings.sample import GGUF_SERVERS
 
 COMPUTING_SHARE = 0.2
 COMPUTING_CPUS = 0.3  # Where the driver sleeps instead of spinning, a trifle is a large share.

@@ -7,7 +7,6 @@ from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.frame import Placement, Severity
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
-from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
 from spilltop.diagnosis.memory.settings import Settings
 from spilltop.diagnosis.memory.split import split_for
 from spilltop.diagnosis.rules import memory_advice as advice
@@ -15,6 +14,7 @@ from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix
 from spilltop.diagnosis.rules.memory_advice import MATERIAL_SPEED_UP, Planner
 from spilltop.diagnosis.rules.vram_contention import contention
 from spilltop.diagnosis.text import counted, plain, size
+from spilltop.probes.readings.sample import GGUF_SERVERS
 
 # A title omits the layers if the CPU's share of the bytes is this far above its share of them.
 MISLEADING_GAP = 0.3

@@ -2,7 +2,6 @@
 
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.frame import Severity
-from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
 from spilltop.diagnosis.rules.base import (
     CLEAR,
     TOO_LITTLE_WORK,
@@ -14,6 +13,7 @@ from spilltop.diagnosis.rules.base import (
 )
 from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.gpu import Card
+from spilltop.probes.readings.sample import GGUF_SERVERS
 
 CPU_WEIGHT_SHARE = 0.1  # With less of the model on the CPU, its instructions hardly matter.
 VECTOR_SETS = {"avx2": "AVX2", "avx": "AVX", "asimddp": "DOTPROD"}

@@ -1,7 +1,6 @@
 """The CPU does the work, on fewer cores than are free."""
 
 from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.memory.footprint import GGUF_SERVERS
 from spilltop.diagnosis.rules.base import (
     CLEAR,
     TOO_LITTLE_WORK,
@@ -15,6 +14,7 @@ from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, 
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
 from spilltop.diagnosis.rules.workload import COMPUTING, latest_profile, share_of
 from spilltop.diagnosis.text import counted
+from spilltop.probes.readings.sample import GGUF_SERVERS
 
 SATURATED_SHARE = 0.8  # of each thread's time
 COMPUTING_SHARE = 0.5  # of the samples. A thread that spins for the GPU is as busy, but idle.

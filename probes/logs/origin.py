@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from spilltop.probes.files import list_names, read_counters, read_link, read_text
+from spilltop.probes.files import as_text, list_names, read_counters, read_link, read_text
 from spilltop.probes.logs.feed import Feed
 from spilltop.probes.logs.file import FileFeed
 from spilltop.probes.logs.journal import JournalFeed
@@ -25,7 +25,7 @@ def open_feed(pid: int | None, path: Path | None) -> Feed:
     started_time = psutil.Process(pid).create_time() if pid else 0.0
     if path:
         writer = pid if pid and _is_output_of(pid, path) else None
-        return FileFeed(path, _printable(path), started_time, writer)
+        return FileFeed(path, as_text(path), started_time, writer)
     if pid is None:
         raise Unavailable("missing", "the server is on another machine", "spilltop --log FILE")
     if not psutil.LINUX:
@@ -100,7 +100,3 @@ def _words(pid: int, file: str) -> list[str]:
 def _variable(pid: int, name: str) -> str | None:
     settings = (word.partition("=") for word in _words(pid, "environ"))
     return next((value for key, _, value in settings if key == name), None)
-
-
-def _printable(path: Path) -> str:
-    return os.fsencode(path).decode(errors="replace")
