@@ -76,7 +76,7 @@ def advise(fixes: Sequence[Fix], launch: Launch, slots: int) -> tuple[str, tuple
     choices = []
     for fix in fixes:
         flags = {name: str(value) for name, value in fix.flags.items()}
-        settings = _DIALECTS[launch.kind](flags, slots) if flags else ""
+        settings = _DIALECTS.get(launch.kind, _unrelated)(flags, slots) if flags else ""
         if settings is not None:
             choices.append((f"{settings} {fix.text}".strip(), flags))
     if not choices:
@@ -119,15 +119,14 @@ def _llama_cpp_python(flags: Flags, slots: int) -> str | None:
     ).replace(",", " ")
 
 
-def _vllm(flags: Flags, slots: int) -> None:
-    """None of llama.cpp's settings carries over."""
+def _unrelated(flags: Flags, slots: int) -> None:
+    """None of llama.cpp's settings carries over to vLLM, or to any other kind not listed below."""
 
 
 _DIALECTS: dict[Kind, Callable[[Flags, int], str | None]] = {
     "llama.cpp": _llama_cpp,
     "ollama": _ollama,
     "llama-cpp-python": _llama_cpp_python,
-    "vllm": _vllm,
     "process": _llama_cpp,  # the likeliest source of a dmon log, and the best-known names
 }
 

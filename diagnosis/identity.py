@@ -11,7 +11,7 @@ _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 def model_name(server: Server) -> str | None:
     api, kind = server.api or Api("ready"), server.launch.kind
     told = api.props.model_name
-    if told and kind in ("ollama", "vllm"):
+    if told and kind != "llama.cpp":  # which tells only a path
         return told
     if kind == "ollama" and api.state in ("connecting", "loading"):
         return None  # its name is yet to come, and a run must not begin under another

@@ -47,7 +47,7 @@ class ServerProbe:
         self._profiler = self._native_profiler = self._log = None
         if pid and not found.is_manager:
             self._profiler = Profiler(pid, found.is_python)
-            if launch.kind == "llama-cpp-python":
+            if found.is_python and launch.kind in GGUF_SERVERS:
                 self._native_profiler = Profiler(pid, python=False)
         if not found.is_manager and (log_path or (pid and launch.kind in GGUF_SERVERS)):
             self._log = LogProbe(pid, log_path or _own_log_file(found))

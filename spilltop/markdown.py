@@ -62,12 +62,12 @@ def _evidence(lines: Iterable[str], fix: str) -> str:
 
 
 def _server(server: ServerFrame) -> Iterator[str]:
-    yield f"### Server: {server.kind}" + (f", pid {server.pid}" if server.pid else "")
+    yield f"### Server: {prose(server.kind)}" + (f", pid {server.pid}" if server.pid else "")
     memory, cpu = server.memory, server.cpu
     yield _facts(
         "Fact",
         {
-            "Runtime": f"{code(server.program) or server.kind}, version {_name(server.version)}",
+            "Runtime": f"{code(server.program or server.kind)}, version {_name(server.version)}",
             "Model": f"{_name(server.model)}, quant {_name(server.quant)}",
             "Backend": _name(server.backend),
             "Flags": _flags(server.flags),

@@ -1,8 +1,8 @@
 """Everything that was read at one moment."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from spilltop.probes.readings.api import Api
 from spilltop.probes.readings.gpu import GpuSurvey
@@ -12,7 +12,8 @@ from spilltop.probes.readings.profile import Profile
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Cgroup, Host, Process
 
-Kind = Literal["llama.cpp", "ollama", "llama-cpp-python", "vllm", "process"]
+Kind = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9.-]{0,30}\Z")]
+"""The name that a file in probes/servers/ gives its server."""
 Supervisor = Literal["systemd", "container"]
 
 GGUF_SERVERS: tuple[Kind, ...] = ("llama.cpp", "ollama", "llama-cpp-python")

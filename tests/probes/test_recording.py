@@ -255,6 +255,7 @@ def test_a_sample_that_is_not_valid_text_costs_only_itself(path):
         (HEADER + FIRST + b'{"taken_at":2,"wall_time":1e15}\n', "time is out of range"),
         (HEADER + FIRST + b'{"taken_at":null}\n', r"Expected `float`.*taken_at"),
         (HEADER + FIRST + b'{"taken_at":2,"a":"\xff"}\n', "after Sample 1"),
+        (HEADER + FIRST + b'{"taken_at":2,"servers":[{"launch":{"kind":"a\\n"}}]}\n', "kind"),
         (HEADER + b"[" * 100_000 + b"\n", "recursion"),
         (HEADER + b"x" * (5 << 20), "longer than 4 MiB"),
     ],
