@@ -2,8 +2,11 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from spilltop.probes.unavailable import Unavailable
 
 T = TypeVar("T")
 
@@ -51,7 +54,7 @@ class Background(Generic[T]):
             try:
                 self.newest = self._read()
             except Exception as error:  # a broken source must not take the others with it
-                self.error = f"{type(error).__name__}: {error}"
+                self.error = Unavailable.of(error).detail
             else:
                 self.error = None
                 self._read_at = time.monotonic()
@@ -59,3 +62,8 @@ class Background(Generic[T]):
             rest_s = max(started_at + self._period_s - time.monotonic(), self._period_s / 10)
             if self._closed.wait(rest_s):
                 return
+
+
+def drain(arrivals: deque[T]) -> tuple[T, ...]:
+    """Takes what another thread has appended so far. Whatever it adds meanwhile stays."""
+    return tuple(arrivals.popleft() for _ in range(len(arrivals)))

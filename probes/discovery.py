@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 import psutil
 
-from spilltop.probes.files import read_text
+from spilltop.probes.files import as_text, read_text
 from spilltop.probes.readings.sample import Launch, Supervisor
 from spilltop.probes.servers import ANY_PROCESS, KINDS
 from spilltop.probes.servers.base import Candidate, ServerKind
@@ -97,7 +97,7 @@ def without_busy_managers(everything: list[Found]) -> list[Found]:
 def identify(pid: int, *, whatever_it_is: bool = False) -> Found | None:
     try:
         process = psutil.Process(pid)
-        argv = [_valid(word) for word in process.cmdline()]
+        argv = [as_text(word) for word in process.cmdline()]
         if not argv and not whatever_it_is:  # a kernel thread
             return None
         candidate = Candidate(pid, argv or [process.name()], _environment(process))
@@ -146,7 +146,7 @@ def _still_runs(launch: Launch) -> bool:
 
 def _environment(process: psutil.Process) -> dict[str, str] | None:
     try:
-        return {_valid(name): _valid(value) for name, value in process.environ().items()}
+        return {as_text(name): as_text(value) for name, value in process.environ().items()}
     except psutil.AccessDenied:
         return None
 
@@ -155,10 +155,6 @@ def _speed_variables(candidate: Candidate) -> dict[str, str] | None:
     if candidate.environment is None:
         return None
     return {name: v for name, v in candidate.environment.items() if _SPEED_VARIABLE.fullmatch(name)}
-
-
-def _valid(text: str) -> str:
-    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def _is_python(process: psutil.Process, candidate: Candidate) -> bool:

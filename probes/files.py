@@ -36,7 +36,7 @@ def read_link(path: Path | str) -> str | None:
 
 def as_text(name: Path | str) -> str:
     """A path or an argument, whose bytes need not be UTF-8, as text that can be stored."""
-    return os.fsencode(name).decode(errors="replace")
+    return str(name).encode(errors="surrogateescape").decode(errors="replace")
 
 
 def list_names(directory: Path | str) -> list[str] | None:

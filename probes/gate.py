@@ -4,6 +4,7 @@ Asking an idle llama-server logs a line, restarts its sleep timer and wakes a sl
 """
 
 import time
+from collections.abc import Collection
 from typing import NamedTuple
 
 from spilltop.probes.files import read_text, to_int
@@ -15,6 +16,7 @@ STIRRING_MAJOR_FAULTS = 3
 # A server that hands its batch to a GPU and sleeps shows only this: its main thread, which takes
 # microseconds to check its sleep timer, has taken a request in.
 INTAKE_S = 0.0004
+FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 8.0
 
 
@@ -26,17 +28,48 @@ class _Reading(NamedTuple):
 
 
 class Gate:
-    def __init__(self, pid: int | None, *, is_python: bool = False) -> None:
-        self.gpu_busy = False
-        """Set from outside: a server that sleeps while its GPU works uses no CPU."""
-        self._pid = pid
-        self._is_python = is_python  # whose main thread, an event loop, is never still
-        self._backoff_s = 0.0
-        self._closed_until = 0.0
-        self._last = self._read()
+    """Judges each of the server's processes apart, so that one that spins cannot mask the rest."""
+
+    def __init__(self, pid: int | None, *, is_python: bool) -> None:
+        self._is_python = is_python
+        self._pids: Collection[int] = (pid,) if pid else ()
+        self._gpu_busy = False
+        self._watches = {pid: _Watch(pid, is_python) for pid in self._pids}
+
+    def follow(self, pids: Collection[int], *, gpu_busy: bool) -> None:
+        """Called from the tick. A server that sleeps while its GPU works uses no CPU."""
+        self._pids, self._gpu_busy = pids, gpu_busy
 
     def stirs(self) -> bool:
-        """Whether the process has worked since the last call."""
+        """Whether the server has worked since the last call."""
+        self._watches = {
+            pid: self._watches.get(pid) or _Watch(pid, self._is_python) for pid in self._pids
+        }
+        stirring = [watch.stirs(self._gpu_busy) for watch in self._watches.values()]
+        return any(stirring)
+
+    def settle(self) -> None:
+        """What it has done so far is accounted for, and is no sign of a request."""
+        for watch in self._watches.values():
+            watch.settle()
+
+    def learn(self, *, found_work: bool) -> None:
+        """If it stays busy with something that is no request, ask ever more rarely."""
+        for watch in self._watches.values():
+            if found_work:
+                watch.reopen()
+            else:
+                watch.back_off()
+
+
+class _Watch:
+    def __init__(self, pid: int, is_python: bool) -> None:
+        self._pid = pid
+        self._is_python = is_python  # whose main thread, an event loop, is never still
+        self._backoff_s = self._closed_until = 0.0
+        self._last = self._read()
+
+    def stirs(self, gpu_busy: bool) -> bool:
         before, now = self._last, self._read()
         self._last = now
         if before is None or now is None:
@@ -45,28 +78,25 @@ class Gate:
             now.cpu_s - before.cpu_s >= STIRRING_CPUS * (now.at - before.at)
             or now.major_faults - before.major_faults >= STIRRING_MAJOR_FAULTS
             or now.main_thread_s - before.main_thread_s >= INTAKE_S
-            or self.gpu_busy
+            or gpu_busy
         )
         if not stirring:
-            self._backoff_s = self._closed_until = 0.0
+            self.reopen()
         return stirring and now.at >= self._closed_until
 
     def settle(self) -> None:
-        """What it has done so far is accounted for, and is no sign of a request."""
         self._last = self._read()
 
-    def found_idle(self) -> None:
-        """If it stays busy with something that is no request, ask ever more rarely."""
-        self._closed_until = time.monotonic() + self._backoff_s
-        self._backoff_s = min(2 * self._backoff_s or 0.25, LONGEST_BACKOFF_S)
-        self.settle()
-
-    def found_work(self) -> None:
+    def reopen(self) -> None:
         self._backoff_s = self._closed_until = 0.0
 
+    def back_off(self) -> None:
+        self._closed_until = time.monotonic() + self._backoff_s
+        self._backoff_s = min(2 * self._backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+        self.settle()
+
     def _read(self) -> _Reading | None:
-        stat = read_stat(self._pid) if self._pid else None
-        if self._pid is None or stat is None:
+        if (stat := read_stat(self._pid)) is None:
             return None
         schedule = "" if self._is_python else read_text(f"/proc/{self._pid}/schedstat")
         return _Reading(

@@ -6,10 +6,10 @@ One thread does it all in order, so a state of `ready` never comes with a mappin
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
+from spilltop.probes.background import drain
 from spilltop.probes.contents import REFRESH_S, Contents
 from spilltop.probes.discovery import Found
 from spilltop.probes.endpoint import Endpoint
@@ -43,25 +43,6 @@ class Known:
     statuses: tuple[SourceStatus, ...] = ()
 
 
-class Gates:
-    """One for each of the server's processes, so that a worker that spins cannot mask the rest."""
-
-    def __init__(self, found: Found) -> None:
-        self.pids: tuple[int, ...] = (found.launch.pid,) if found.launch.pid else ()
-        self.gpu_busy = False
-        self._new_gate = partial(Gate, is_python=found.is_python)
-        self._gates = {pid: self._new_gate(pid) for pid in self.pids}
-
-    def __iter__(self) -> Iterator[Gate]:
-        return iter(self._gates.values())
-
-    def stir(self) -> bool:
-        self._gates = {pid: self._gates.get(pid) or self._new_gate(pid) for pid in self.pids}
-        for gate in self:
-            gate.gpu_busy = self.gpu_busy
-        return sum(gate.stirs() for gate in self) > 0  # every one must take its reading
-
-
 class Inquiry:
     def __init__(
         self,
@@ -72,7 +53,7 @@ class Inquiry:
     ) -> None:
         pid = found.launch.pid
         self.known = Known(endpoint=remote)
-        self.gates = Gates(found)
+        self.gate = Gate(pid, is_python=found.is_python)
         self.in_progress = False
         self._found, self._converse, self._key, self._remote = found, converse, key, remote
         self._contents = Contents(found.launch, pid) if pid else None
@@ -86,7 +67,7 @@ class Inquiry:
 
     def read(self) -> tuple[Known, Api]:
         known, pending_at = self.known, self._pending_at
-        polls = tuple(self._polls.popleft() for _ in range(len(self._polls)))
+        polls = drain(self._polls)
         if pending_at is not None and polls and polls[-1].asked_at >= pending_at:
             pending_at = None  # answered between the two lines above
         held_s = time.monotonic() - pending_at if pending_at else 0
@@ -118,8 +99,7 @@ class Inquiry:
             return RETRY_S
         if self.known.state in _UNSETTLED:
             self._describe(conversation)
-            for gate in self.gates:
-                gate.settle()
+            self.gate.settle()
             return GATE_PERIOD_S if self.known.state == "ready" else RETRY_S
         if self.in_progress or self._worth_polling(conversation):
             self._poll(conversation)
@@ -129,7 +109,7 @@ class Inquiry:
 
     def _worth_polling(self, conversation: Conversation) -> bool:
         state, age_s = self.known.state, time.monotonic() - self._described_at
-        stirs, check_s = self._remote is not None or self.gates.stir(), conversation.idle_check_s
+        stirs, check_s = self._remote is not None or self.gate.stirs(), conversation.idle_check_s
         # Going to sleep stirs the process too, and a poll would wake it. So ask about that first.
         if (check_s and (stirs or age_s >= check_s)) or (stirs and age_s > REFRESH_S):
             self._describe(conversation)
@@ -160,11 +140,7 @@ class Inquiry:
         self.in_progress = work is not None and work.in_progress
         if (statuses := self._statuses(conversation)) != self.known.statuses[: len(statuses)]:
             self._publish(self.known.state, self.known.props, statuses)
-        for gate in self.gates:
-            if self.in_progress:
-                gate.found_work()
-            else:
-                gate.found_idle()
+        self.gate.learn(found_work=self.in_progress)
 
     def _publish(self, state: ApiState, props: Props, statuses: tuple[SourceStatus, ...]) -> None:
         contents, conversation = self._contents, self._conversation
@@ -186,9 +162,7 @@ class Inquiry:
     def _give_up(self, error: Exception) -> None:
         self._hang_up()
         self._pending_at, self.in_progress = None, False
-        if not isinstance(error, Unavailable):
-            error = Unavailable("failed", f"{type(error).__name__}: {error}")
-        self._publish("unreachable", self.known.props, (self._status(error),))
+        self._publish("unreachable", self.known.props, (self._status(Unavailable.of(error)),))
 
     def _hang_up(self) -> None:
         if self._conversation:

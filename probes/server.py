@@ -77,7 +77,7 @@ class ServerProbe:
         self.working = gpu_busy or cpus >= WORKING_CPUS
         self.starved = waiting >= STARVED_CPUS
         if self._inquiry:
-            self._inquiry.gates.pids, self._inquiry.gates.gpu_busy = pids, gpu_busy
+            self._inquiry.gate.follow(pids, gpu_busy=gpu_busy)
             self.working |= self._inquiry.in_progress
         known, api = self._informant.read()
         serving = self.working and not (api and api.state in ("connecting", "loading"))

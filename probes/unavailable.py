@@ -1,5 +1,6 @@
 """Why a source gives nothing, and what would cure that."""
 
+from spilltop.probes.files import as_text
 from spilltop.probes.readings.source import SourceState, SourceStatus
 
 
@@ -7,12 +8,15 @@ class Unavailable(Exception):
     def __init__(self, state: SourceState, detail: str, remedy: str = "") -> None:
         super().__init__(detail)
         self.state = state
-        self.detail = detail
-        self.remedy = remedy
+        self.detail = as_text(detail)
+        self.remedy = as_text(remedy)
+
+    @classmethod
+    def of(cls, error: Exception) -> "Unavailable":
+        """Also for an error that nobody foresaw."""
+        if isinstance(error, Unavailable):
+            return error
+        return cls("failed", f"{type(error).__name__}: {error}")
 
     def status(self, name: str, pid: int | None) -> SourceStatus:
-        # A path or an argument can hold bytes that are not UTF-8.
-        detail, remedy = (
-            text.encode(errors="replace").decode() for text in (self.detail, self.remedy)
-        )
-        return SourceStatus(name, self.state, detail, remedy, pid)
+        return SourceStatus(name, self.state, self.detail, self.remedy, pid)

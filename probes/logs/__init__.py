@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import closing
 from pathlib import Path
 
+from spilltop.probes.background import drain
 from spilltop.probes.logs.feed import Feed
 from spilltop.probes.logs.origin import open_feed, port_of
 from spilltop.probes.logs.parser import LogParser
@@ -43,8 +44,8 @@ class LogProbe:
         """None until a log has been found. Its `load` stays the same object while unchanged."""
         if self._load is None:
             return None
-        unread = (self._requests.popleft() for _ in range(len(self._requests)))
-        return Log(self._load, tuple({request.task: request for request in unread}.values()))
+        newest = {request.task: request for request in drain(self._requests)}
+        return Log(self._load, tuple(newest.values()))
 
     def status(self) -> SourceStatus:
         if self._status.state == "ok" and time.monotonic() - self._polled_at > STALE_AFTER_S:
@@ -95,10 +96,8 @@ def _rest_s(quiet_s: float) -> float:
 
 
 def _explain(error: Exception) -> Unavailable:
-    if isinstance(error, Unavailable):
-        return error
     if isinstance(error, PermissionError):
         return Unavailable("denied", "the log may not be read", rerun_as_root())
     if isinstance(error, FileNotFoundError):
         return Unavailable("missing", f"{error.filename!r} does not exist", "spilltop --log FILE")
-    return Unavailable("failed", f"{type(error).__name__}: {error}")
+    return Unavailable.of(error)

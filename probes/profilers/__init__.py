@@ -6,6 +6,7 @@ from collections import deque
 from contextlib import closing
 from typing import Literal
 
+from spilltop.probes.background import drain
 from spilltop.probes.privilege import rerun_as_root
 from spilltop.probes.profilers.perf import PerfSampler
 from spilltop.probes.profilers.py_spy import PySpySampler
@@ -46,7 +47,7 @@ class Profiler:
             self._working.set()
         elif not self._closed.is_set():
             self._working.clear()
-        hits = tuple(self._hits.popleft() for _ in range(len(self._hits)))
+        hits = drain(self._hits)
         if not hits and self._status.state != "ok":
             return None
         return Profile(self._tool, hits, self._counters)
@@ -66,10 +67,8 @@ class Profiler:
                 with closing(attach(self._pid)) as sampler:
                     self._sample(sampler)
                 continue
-            except Unavailable as trouble:
-                self._status = trouble.status(self._tool, self._pid)
-            except Exception as error:  # such as no more processes; the next try may work
-                self._report("failed", f"{type(error).__name__}: {error}")
+            except Exception as error:  # a broken source must not take the others with it
+                self._status = Unavailable.of(error).status(self._tool, self._pid)
             finally:
                 self._counters = None
             self._closed.wait(self._retry_s)

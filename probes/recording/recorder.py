@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from spilltop.probes.files import as_text
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.readings.source import SourceState, SourceStatus
 from spilltop.probes.recording.format import GZIP, HEADER_LINE, create, encode_line
@@ -22,7 +23,7 @@ CLOSE_WAIT_S = 2.0
 class Recorder:
     def __init__(self, path: Path | str) -> None:
         self._file = create(path)
-        self._name = str(path).encode(errors="replace").decode()
+        self._name = as_text(path)
         self._backlog: deque[Sample] = deque()
         self._lost = 0
         self._error: str | None = None
