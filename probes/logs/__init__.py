@@ -15,9 +15,7 @@ from spilltop.probes.readings.log import Load, Log, LoggedRequest
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.unavailable import Unavailable
 
-POLL_EVERY_S = 0.5
-QUIET_POLL_EVERY_S = 2.0
-QUIET_AFTER_S = 30.0
+POLL_EVERY_S = 1.0
 FIRST_RETRY_S = 1.0
 LONGEST_RETRY_S = 60.0
 STALE_AFTER_S = 10.0
@@ -75,11 +73,8 @@ class LogProbe:
         parser.take_requests()  # they are history
         self._publish(parser)
         self._status = SourceStatus("log", "ok", feed.description, pid=self._pid)
-        quiet_s = 0.0
-        while not self._closed.wait(rest_s := _rest_s(quiet_s)):
-            quiet_s += rest_s
+        while not self._closed.wait(POLL_EVERY_S):
             if text := feed.news():
-                quiet_s = 0.0
                 parser.feed(text)
                 self._publish(parser)
             self._polled_at = time.monotonic()
@@ -89,10 +84,6 @@ class LogProbe:
         self._requests.extend(parser.take_requests())
         if (load := parser.load()) != self._load:
             self._load = load
-
-
-def _rest_s(quiet_s: float) -> float:
-    return POLL_EVERY_S if quiet_s < QUIET_AFTER_S else QUIET_POLL_EVERY_S
 
 
 def _explain(error: Exception) -> Unavailable:

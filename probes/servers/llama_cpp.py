@@ -1,6 +1,7 @@
 """llama.cpp's server: old builds and new, routers, forks and renamed copies."""
 
 import re
+import time
 
 from msgspec import Struct
 
@@ -19,20 +20,21 @@ from spilltop.probes.unavailable import Unavailable
 DEFAULT_PORTS = (8080, 9931)
 LONGEST_BATCH_S = 1800.0  # older builds answer between batches, however long one takes
 SLEEP_CHECK_S = 1.0
+TOTALS_REFRESH_S = 3.0  # a request can also wait for one slot in particular
 
 _REFUSED = (401, 403)
 _NOT_OFFERED = (404, 501)
 _MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo")
 _NO_SERVER = re.compile(r"python|llama-(cli|mtmd-cli|completion|run|bench|perplexity|imatrix)")
-_COUNTERS = {
-    "prefilled_tokens": "llamacpp:prompt_tokens_total",
-    "prefill_s": "llamacpp:prompt_seconds_total",
-    "decoded_tokens": "llamacpp:tokens_predicted_total",
-    "decode_s": "llamacpp:tokens_predicted_seconds_total",
-    "steps": "llamacpp:n_decode_total",
-    "running": "llamacpp:requests_processing",
-    "waiting": "llamacpp:requests_deferred",
-}
+_METRICS = (
+    "llamacpp:prompt_tokens_total",
+    "llamacpp:prompt_seconds_total",
+    "llamacpp:tokens_predicted_total",
+    "llamacpp:tokens_predicted_seconds_total",
+    "llamacpp:n_decode_total",
+    "llamacpp:requests_processing",
+    "llamacpp:requests_deferred",
+)
 
 
 class _Generation(Struct):
@@ -76,6 +78,9 @@ class LlamaConversation(Conversation):
         self.pollable = True
         self._slots = self._metrics = True
         self._locked = False
+        self._totals: Totals | None = None
+        self._totals_tasks: list[tuple[int | None, bool]] = []
+        self._totals_at = 0.0
 
     def describe(self) -> tuple[ApiState, Props]:
         reply = self.http.get("/props")
@@ -105,12 +110,7 @@ class LlamaConversation(Conversation):
 
     def poll(self) -> Work | None:
         slots = self._read_slots() if self._slots else None
-        # On a build that answers between batches, each call can wait for a whole one. So the
-        # totals, which step only when a prefill or a request ends, are not asked for in a prefill.
-        in_prefill = any(
-            slot.busy and not (slot.decoded_tokens and slot.has_next_token) for slot in slots or ()
-        )
-        totals = self._read_totals() if self._metrics and not in_prefill else None
+        totals = self._totals_beside(slots) if self._metrics else None
         self.pollable = self._slots or self._metrics
         if self.pollable and slots is None and totals is None:
             raise Unavailable("failed", "/metrics did not answer with llama-server's metrics")
@@ -141,21 +141,29 @@ class LlamaConversation(Conversation):
         self._slots = reply.status not in _NOT_OFFERED
         return tuple(map(_slot, reply.json(list[_Slot]))) if self._slots else None
 
+    def _totals_beside(self, slots: tuple[Slot, ...] | None) -> Totals | None:
+        """They step only when a prefill or a request ends, and only a full server has a queue."""
+        if slots is None:
+            return self._read_totals()
+        # On a build that answers between batches, each call in a prefill can wait for a whole one.
+        if any(slot.busy and not (slot.decoded_tokens and slot.has_next_token) for slot in slots):
+            self._totals = None
+            return None
+        tasks, now = [(slot.task, slot.busy) for slot in slots], time.monotonic()
+        steady = tasks == self._totals_tasks and not all(slot.busy for slot in slots)
+        if self._totals is None or not steady or now - self._totals_at >= TOTALS_REFRESH_S:
+            self._totals, self._totals_tasks, self._totals_at = self._read_totals(), tasks, now
+        return self._totals
+
     def _read_totals(self) -> Totals | None:
         reply = self.http.get("/metrics", LONGEST_BATCH_S)
         self._metrics = reply.status not in _NOT_OFFERED
-        found = read_metrics(reply.body, *_COUNTERS.values())
+        found = read_metrics(reply.body, *_METRICS)
         if not found:
             return None
-        value = {name: found.get(metric) for name, metric in _COUNTERS.items()}
+        prefilled, prefill_s, decoded, decode_s, steps, running, waiting = map(found.get, _METRICS)
         return Totals(
-            prefilled_tokens=value["prefilled_tokens"],
-            prefill_s=value["prefill_s"],
-            decoded_tokens=value["decoded_tokens"],
-            decode_s=value["decode_s"],
-            steps=value["steps"],
-            running=whole(value["running"]),
-            waiting=whole(value["waiting"]),
+            prefilled, prefill_s, decoded, decode_s, steps, whole(running), whole(waiting)
         )
 
 

@@ -15,7 +15,7 @@ from spilltop.probes.background import Background
 from spilltop.probes.gpu import GpuProbe
 from spilltop.probes.gpu.backend import Interest
 from spilltop.probes.gpu.nvidia import NvidiaBackend
-from spilltop.probes.gpu.nvml.traffic import Counter
+from spilltop.probes.gpu.nvml import traffic
 from spilltop.probes.readings.gpu import Gpu, GpuProcess, GpuSurvey, Link
 from tests.support import nvml_stand_in as codes
 from tests.support.llama_server import wait_for
@@ -101,7 +101,7 @@ def test_traffic_is_right_although_the_counters_wrap_several_times(read):
 
 def test_a_counter_read_too_late_to_unwrap_is_discarded(nvml):
     nvml.show(SimulatedGpu(rx=60e9))
-    counter = Counter(pynvml.nvmlDeviceGetHandleByIndex(0), Link(5, 16))
+    counter = traffic.ByteCounters(pynvml.nvmlDeviceGetHandleByIndex(0), Link(5, 16))
     assert counter.poll()
     time.sleep(counter.wrap_s)
     assert counter.poll()
@@ -114,6 +114,27 @@ def test_without_counters_throughput_serves_unless_the_driver_rescales_it(read, 
     assert read(card, driver=driver).pcie_rx_bytes_per_s == expected
 
 
+def test_light_traffic_takes_one_read_a_period_until_a_burst_comes(read, monkeypatch):
+    monkeypatch.setattr(traffic, "PRESUMED_HEAVY_S", 0)
+    counted_only = {"rx_kb": None, "tx_kb": None}
+    light, heavy = (SimulatedGpu(sm=80, rx=rx, raw=counted_only) for rx in (40e6, 2e9))
+    read(light)
+    reads = spy_on(monkeypatch, "nvmlDeviceGetFieldValues")
+    time.sleep(0.3)  # long enough for a full link to wrap the counters twice
+    assert read(light).pcie_rx_bytes_per_s == pytest.approx(40e6, rel=0.2)
+    assert reads.call_count == 1
+
+    time.sleep(0.3)
+    assert read(heavy).pcie_rx_bytes_per_s is None  # it might have wrapped
+    time.sleep(0.3)
+    rate = wait_for(lambda: read(heavy).pcie_rx_bytes_per_s, "counted traffic")
+    assert rate == pytest.approx(2e9, rel=0.2)
+
+    read(light)
+    so_far = reads.call_count
+    wait_for(lambda: reads.call_count > so_far + 2, "the counters to stay watched for the next")
+
+
 def test_an_idle_card_is_asked_little_until_it_works(read, monkeypatch):
     read(SimulatedGpu(raw={"rx_kb": None, "tx_kb": None}))
     power, counters, reasons = (
@@ -122,10 +143,9 @@ def test_an_idle_card_is_asked_little_until_it_works(read, monkeypatch):
     )
     for _ in range(6):
         assert read(SimulatedGpu()).power_w == 15
-    assert (power.call_count, counters.call_count, reasons.call_count) == (2, 0, 0)
+    assert (power.call_count, counters.call_count, reasons.call_count) == (2, 2, 0)
     assert read(SimulatedGpu(processes={42: GIB})).processes[0].pid == 42
     assert read(SimulatedGpu(sm=90, power_w=160)).power_w == 160
-    wait_for(lambda: counters.call_count, "the counters to be polled")
 
 
 @pytest.mark.parametrize(("error", "calls"), [(3, 1), (13, 1), (codes.UNKNOWN, 3)])

@@ -104,6 +104,24 @@ def test_endpoints_that_are_off_are_asked_once_and_named_with_their_flags(mock, 
     assert [status.remedy.split()[-1] for status in talk.statuses()] == ["--slots", "--metrics"]
 
 
+def test_metrics_are_asked_for_only_when_they_can_have_changed(mock, talk):
+    def asked_beside(*slots):
+        listed = [{"id": n, "is_processing": False} | slot for n, slot in enumerate(slots)]
+        mock.answer = pages({"/slots": listed, "/metrics": b"llamacpp:requests_deferred 0\n"})
+        mock.requests.clear()
+        totals = talk.poll().totals
+        return "/metrics" in [path for path, *_ in mock.requests], totals is not None
+
+    free, prefilling = {}, {"is_processing": True, "id_task": 2}
+    one, other = ({"is_processing": True, "id_task": n, "next_token": TOKEN} for n in (1, 2))
+    assert asked_beside(one, free) == (True, True)
+    assert asked_beside(one, free) == (False, True)
+    assert asked_beside(other, free) == (True, True)
+    assert asked_beside(prefilling, free) == (False, False)
+    assert asked_beside(other, free) == (True, True)
+    assert [asked_beside(one, other) for _ in range(2)] == [(True, True)] * 2
+
+
 @pytest.mark.parametrize("count", [-2, 2**64, 1.5, "5", math.nan])
 def test_a_count_that_is_none_is_refused(mock, talk, count):
     mock.answer = reply([{"id": 0, "next_token": {"n_decoded": count}}])

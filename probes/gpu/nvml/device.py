@@ -9,7 +9,7 @@ from spilltop.probes.files import read_int
 from spilltop.probes.gpu.backend import scaled, with_system_memory
 from spilltop.probes.gpu.nvml.handle import Handle
 from spilltop.probes.gpu.nvml.processes import ProcessLister
-from spilltop.probes.gpu.nvml.traffic import Counter
+from spilltop.probes.gpu.nvml.traffic import ByteCounters
 from spilltop.probes.readings.gpu import Card, Gpu, Link, Throttle
 
 SIMULATED_MARK = "simulated"
@@ -37,8 +37,8 @@ class Device:
         self._instances = self._handle.instances()
         self._lister = ProcessLister(root)
         self.card = self._describe(index, driver_version)
-        counter = Counter(self._handle.raw, self.card.own_link)
-        self.counter = counter if not self.card.unified and counter.poll() else None
+        counters = ByteCounters(self._handle.raw, self.card.own_link)
+        self.counters = counters if not self.card.unified and counters.poll() else None
         self.busy = False
         self._gpu = Gpu(self.card)
         self._idle_reads_left = 0
@@ -74,6 +74,7 @@ class Device:
             None if unified else _link(get("MaxPcieLinkGeneration"), get("MaxPcieLinkWidth"))
         )
         bus_bits, memory_mhz = get("MemoryBusWidth"), get("MaxClockInfo", pynvml.NVML_CLOCK_MEM)
+        bandwidth = (bus_bits or 0) / 8 * (memory_mhz or 0) * 2e6  # two transfers a clock
         return Card(
             index,
             "nvidia",
@@ -81,9 +82,7 @@ class Device:
             bus_id,
             driver_version,
             compute_capability=get("CudaComputeCapability"),
-            bandwidth_bytes_per_s=bus_bits / 8 * memory_mhz * 2e6
-            if bus_bits and memory_mhz
-            else None,
+            bandwidth_bytes_per_s=bandwidth or None,
             slot_link=slot_link,
             own_link=slot_link and self._own_link(bus_id, slot_link),
             default_power_limit_w=scaled(get("PowerManagementDefaultLimit") or None, 1000),
@@ -114,7 +113,7 @@ class Device:
 
     def _with_pcie(self, gpu: Gpu) -> Gpu:
         get = self._handle.get
-        rx, tx = (self.counter and self.counter.take_rates()) or (
+        rx, tx = (self.counters and self.counters.take_rates()) or (
             self._throughput(pynvml.NVML_PCIE_UTIL_RX_BYTES),
             self._throughput(pynvml.NVML_PCIE_UTIL_TX_BYTES),
         )
@@ -150,9 +149,8 @@ class Device:
 
 
 def _in_use(gpu: Gpu) -> bool:
-    return (gpu.sm_percent or 0) >= _BUSY_PERCENT or (
-        gpu.pcie_rx_bytes_per_s or 0
-    ) >= _BUSY_BYTES_PER_S
+    sm, rx = gpu.sm_percent or 0, gpu.pcie_rx_bytes_per_s or 0
+    return sm >= _BUSY_PERCENT or rx >= _BUSY_BYTES_PER_S
 
 
 def _percent(value: int) -> float | None:

@@ -37,7 +37,8 @@ class Session:
         if not gpus and self.error is None:
             no_gpu = pynvml.NVML_ERROR_GPU_NOT_FOUND
             self.error = pynvml.NVML_ERROR_NO_PERMISSION if self._count else no_gpu
-        self._poller.watch([d.counter for d in self._devices.values() if d.busy and d.counter])
+        in_use = (device.counters for device in self._devices.values() if device.busy)
+        self._poller.watch([counters for counters in in_use if counters and counters.heavy])
         return gpus
 
     def status(self, name: str, gpus: tuple[Gpu, ...]) -> SourceStatus:

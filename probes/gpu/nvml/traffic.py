@@ -1,7 +1,9 @@
-"""PCIe traffic from the driver's byte counters, which miss no burst.
+"""PCIe traffic from the driver's byte counters, which see the bursts that its 20 ms samples miss.
 
-The counters have 32 bits, so a full gen 5 link wraps them every 68 ms. A thread reads them faster
-than that, and only while somebody wants the figures.
+The counters have 32 bits, so a full gen 5 link wraps them every 68 ms. While a card's traffic is
+heavy, a thread reads them faster than that. While it is light, one read a period does. A burst
+that ends the light spell is noticed unless it happens to leave the counters within a sixteenth of
+a turn.
 """
 
 import threading
@@ -17,60 +19,85 @@ _WRAP_BYTES = 1 << 32
 _FASTEST_BYTES_PER_S = 63e9  # assumed for a link that is not known
 _POLL_SHARE_OF_WRAP = 0.7
 _LONGEST_POLL_S = 0.25
+_LEAST_S = 0.02  # the driver's own sample is no worse than a shorter stretch
+
+HEAVY_BYTES = _WRAP_BYTES // 16
+"""In one period. Decode with every layer in VRAM moves tens of megabytes a second."""
+HEAVY_FOR_S = 900.0  # the next prompt will stream the weights again
+PRESUMED_HEAVY_S = 5.0  # a steady stream could leave the counters nearly unmoved at every read
 
 
-class Totals(NamedTuple):
+class _Totals(NamedTuple):
     rx_bytes: int = 0
     tx_bytes: int = 0
     watched_s: float = 0.0
 
 
-class Counter:
-    """One card's counters, unwrapped."""
+class ByteCounters:
+    """One card's, unwrapped."""
 
     def __init__(self, raw_handle: object, link: Link | None) -> None:
         self.wrap_s = _WRAP_BYTES / ((link and link.bytes_per_s) or _FASTEST_BYTES_PER_S)
         self._raw_handle = raw_handle
         self._previous: tuple[float, int, int] | None = None
-        self._totals = self._taken = Totals()
+        self._totals = _Totals()
+        self._heavy_until = time.monotonic() + PRESUMED_HEAVY_S
+        self._lock = threading.Lock()
+
+    @property
+    def heavy(self) -> bool:
+        return time.monotonic() < self._heavy_until
 
     def poll(self) -> bool:
         """Whether the driver has the counters."""
-        asked_at = time.monotonic()
-        try:
-            received, sent = pynvml.nvmlDeviceGetFieldValues(self._raw_handle, _FIELDS)
-        except pynvml.NVMLError:
-            return False
-        if received.nvmlReturn or sent.nvmlReturn:
-            return False
-        rx, tx = received.value.uiVal, sent.value.uiVal  # of a wider counter, the low half serves
-        previous, self._previous = self._previous, (asked_at, rx, tx)
-        # After a longer gap, the number of wraps is anyone's guess.
-        if previous and time.monotonic() - previous[0] < self.wrap_s:
-            self._totals = Totals(
-                self._totals.rx_bytes + (rx - previous[1]) % _WRAP_BYTES,
-                self._totals.tx_bytes + (tx - previous[2]) % _WRAP_BYTES,
-                self._totals.watched_s + asked_at - previous[0],
-            )
-        return True
+        with self._lock:
+            asked_at = time.monotonic()
+            try:
+                received, sent = pynvml.nvmlDeviceGetFieldValues(self._raw_handle, _FIELDS)
+            except pynvml.NVMLError:
+                return False
+            if received.nvmlReturn or sent.nvmlReturn:
+                return False
+            # Of a wider counter, the low half serves.
+            self._add(asked_at, received.value.uiVal, sent.value.uiVal)
+            return True
 
     def take_rates(self) -> tuple[float, float] | None:
         """Bytes received and sent per second since the last call, if any time was watched."""
-        before, now = self._taken, self._totals
-        self._taken = now
-        if (span_s := now.watched_s - before.watched_s) <= 0:
-            return None
-        return (now.rx_bytes - before.rx_bytes) / span_s, (now.tx_bytes - before.tx_bytes) / span_s
+        self.poll()
+        with self._lock:
+            (rx_bytes, tx_bytes, watched_s), self._totals = self._totals, _Totals()
+        self._weigh(rx_bytes, tx_bytes)
+        return (rx_bytes / watched_s, tx_bytes / watched_s) if watched_s >= _LEAST_S else None
+
+    def _add(self, asked_at: float, rx: int, tx: int) -> None:
+        previous, self._previous = self._previous, (asked_at, rx, tx)
+        if previous is None:
+            return
+        then, old_rx, old_tx = previous
+        rx_bytes, tx_bytes = (rx - old_rx) % _WRAP_BYTES, (tx - old_tx) % _WRAP_BYTES
+        self._weigh(rx_bytes, tx_bytes)
+        # In heavy traffic, the number of wraps in a longer gap is anyone's guess.
+        if time.monotonic() - then < self.wrap_s or not self.heavy:
+            self._totals = _Totals(
+                self._totals.rx_bytes + rx_bytes,
+                self._totals.tx_bytes + tx_bytes,
+                self._totals.watched_s + asked_at - then,
+            )
+
+    def _weigh(self, rx_bytes: int, tx_bytes: int) -> None:
+        if max(rx_bytes, tx_bytes) >= HEAVY_BYTES:
+            self._heavy_until = time.monotonic() + HEAVY_FOR_S
 
 
 class Poller:
     def __init__(self) -> None:
-        self._counters: list[Counter] = []
+        self._counters: list[ByteCounters] = []
         self._wanted = threading.Event()
         self._closed = False
         threading.Thread(target=self._run, name="pcie", daemon=True).start()
 
-    def watch(self, counters: list[Counter]) -> None:
+    def watch(self, counters: list[ByteCounters]) -> None:
         self._counters = counters
         if counters:
             self._wanted.set()
