@@ -1,9 +1,8 @@
 """Everything that a rule may look at."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from spilltop.diagnosis.frame import Phase, PhaseProfile, Request, WorkPhase
+from spilltop.diagnosis.frame import Phase, PhaseProfile, ProfiledPhase, Request, WorkPhase
 from spilltop.diagnosis.memory.footprint import Footprint
 from spilltop.diagnosis.moment import Evidence, Moment
 from spilltop.diagnosis.runs import Run
@@ -25,7 +24,7 @@ class Case:
     now: Moment
     """The latest interval, whether it held work or not."""
     evidence: Evidence
-    profiles: dict[WorkPhase | Literal["unknown"], PhaseProfile]
+    profiles: dict[ProfiledPhase, PhaseProfile]
     requests: tuple[Request, ...]
     recent_tokens_per_s: dict[WorkPhase, float]
     loads: tuple[Run, ...]

@@ -31,7 +31,7 @@ class Departures:
         if after.taken_at - self._kill_seen_at <= EXIT_LAG_S:
             alive = {server.launch.pid for server in after.servers}
             for server in before.servers:
-                is_manager = server.api is not None and server.api.state == "empty"
+                is_manager = server.state == "empty"
                 if server.launch.pid not in alive and not is_manager:
                     self._finding = _killed(server, before, after.wall_time)
         return [(self._finding, verdict_of(self._finding, "KILLED"))] if self._finding else []
@@ -39,7 +39,7 @@ class Departures:
 
 def _killed(server: Server, before: Sample, time: float) -> Finding:
     evidence = ["the kernel counted an out-of-memory kill as the process went"]
-    limit = server.cgroup.memory if server.cgroup else None
+    limit = server.memory_limit
     if server.process and server.process.anonymous_bytes:
         evidence.append(
             f"it last held {size(server.process.anonymous_bytes)}, besides mapped files"

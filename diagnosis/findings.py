@@ -93,8 +93,8 @@ def _rank(fault: Firing | Finding | None) -> int:
 
 
 def _finding(watch: _Watch, firing: Firing, case: Case, time: float) -> Finding:
-    launch, api = case.server.launch, case.server.api
-    fixes = for_build(firing.fixes, api.props.version if api else None)
+    launch = case.server.launch
+    fixes = for_build(firing.fixes, case.server.props.version)
     fix, fix_flags = advise(fixes, launch, case.footprint.settings.slots)
     return Finding(
         id=watch.rule.id,

@@ -14,6 +14,8 @@ from spilltop.probes.readings.system import Resource
 
 Phase = Literal["loading", "idle", "sleeping", "prefill", "decode", "mixed", "stalled", "unknown"]
 WorkPhase = Literal["prefill", "decode"]
+ProfiledPhase = WorkPhase | Literal["unknown"]
+PlacementSource = Literal["log", "mapping", "flags", "vram", "ollama", "devices"]
 PhaseSource = Literal["slots", "metrics", "health", "process", "writes", "symbols", "gpu"]
 Severity = Literal["info", "warning", "critical"]
 SymbolClass = Literal["weights", "attention", "sampling", "barrier", "gpu-wait", "paging", "other"]
@@ -52,6 +54,13 @@ class Verdict(Struct, frozen=True):
     unchecked: dict[str, str] = {}
     """The ids of the rules that could not tell, with the reason."""
 
+    @property
+    def unchecked_by_reason(self) -> dict[str, list[str]]:
+        rule_ids: dict[str, list[str]] = {}
+        for rule_id, reason in self.unchecked.items():
+            rule_ids.setdefault(reason, []).append(rule_id)
+        return rule_ids
+
 
 class Pressure(Struct, frozen=True):
     some_percent: float | None = None
@@ -71,7 +80,7 @@ class Placement(Struct, frozen=True):
     total_layers: int | None
     cpu_weight_bytes: int | None
     """Weights that the CPU computes with. Lookup tables, which always stay there, are left out."""
-    source: Literal["log", "mapping", "flags", "vram", "ollama", "devices"]
+    source: PlacementSource
     """What decided. `devices` means that the server has no GPU in use at all."""
     estimate: bool = False
     gpu_weight_bytes: int | None = None
@@ -217,8 +226,8 @@ class ServerFrame(Struct, frozen=True):
     paging: PagingRates = PagingRates()
     hotspots: tuple[Hotspot, ...] = ()
     """Of the phase that runs now, or that ran last."""
-    hotspots_phase: WorkPhase | Literal["unknown"] | None = None
-    profiles: dict[WorkPhase | Literal["unknown"], PhaseProfile] = {}
+    hotspots_phase: ProfiledPhase | None = None
+    profiles: dict[ProfiledPhase, PhaseProfile] = {}
     requests: tuple[Request, ...] = ()
     """The most recent ones, newest last."""
     request_gaps: dict[str, str] = {}

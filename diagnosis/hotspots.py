@@ -3,14 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from operator import attrgetter, itemgetter
-from typing import Literal
 
-from spilltop.diagnosis.frame import Hotspot, Phase, PhaseProfile, SymbolClass, WorkPhase
+from spilltop.diagnosis.frame import Hotspot, Phase, PhaseProfile, ProfiledPhase, SymbolClass
 from spilltop.diagnosis.symbols import Place, classify_together
 from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.profile import Hit
-
-ProfiledPhase = WorkPhase | Literal["unknown"]
 
 HALF_LIFE_S = 1.5
 """In seconds of work. After 4 s, a changed picture makes up five sixths of the list."""

@@ -2,18 +2,17 @@
 
 import re
 
-from spilltop.probes.readings.api import Api, Poll
+from spilltop.probes.readings.api import Poll
 from spilltop.probes.readings.sample import Server
 
 _FILE_ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$")
 
 
 def model_name(server: Server) -> str | None:
-    api, kind = server.api or Api("ready"), server.launch.kind
-    told = api.props.model_name
+    kind, told = server.launch.kind, server.props.model_name
     if told and kind != "llama.cpp":  # which tells only a path
         return told
-    if kind == "ollama" and api.state in ("connecting", "loading"):
+    if kind == "ollama" and server.state in ("connecting", "loading"):
         return None  # its name is yet to come, and a run must not begin under another
     if server.model and server.model.name:
         return server.model.name
@@ -26,8 +25,7 @@ def request_gaps(server: Server, poll: Poll | None) -> dict[str, str]:
     slots = poll.slots if poll else None
     counts = ("prompt_tokens", "cached_tokens", "context_used_tokens")
     timings = ("prefilled_tokens", "prefill_tokens_per_s")
-    kind, program = server.launch.kind, server.launch.program
-    if kind != "llama.cpp" and program != "llama-server" and (kind == "ollama" or not server.log):
+    if not server.launch.is_llama_server and (server.launch.kind == "ollama" or not server.log):
         everything = (*counts, *timings, "first_token_s", "decode_tokens_per_s")
         return dict.fromkeys(everything, "this server does not report single requests")
     if server.log or slots is None or any(slot.prefilled_tokens is not None for slot in slots):

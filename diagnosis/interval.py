@@ -52,28 +52,27 @@ def moment_between(before: Server | None, after: Server, interval: Interval) -> 
                 rates.rise(old.quota.throttled_periods, new.quota.throttled_periods),
                 rates.rise(old.quota.periods, new.quota.periods),
             )
+    others = growth = None
+    if host.cpus_used is not None and cpu.cpus_used is not None:
+        others = max(host.cpus_used - cpu.cpus_used, 0.0)
     resident_before, resident = _resident_bytes(before.process), _resident_bytes(after.process)
+    if seconds and resident is not None and resident_before is not None:
+        growth = (resident - resident_before) / seconds
     return Moment(
         duration_s=interval.duration_s,
         phase="unknown",
         gpus={gpu.card.index: gpu for gpu in interval.sample.survey.gpus},
         cpu=cpu,
         busy_threads=busy_threads,
-        others_cpus_used=None
-        if host.cpus_used is None or cpu.cpus_used is None
-        else max(host.cpus_used - cpu.cpus_used, 0.0),
+        others_cpus_used=others,
         throttled_share=throttled_share,
         pressure=pressure,
         paging=paging,
-        resident_growth_bytes_per_s=(resident - resident_before) / seconds
-        if seconds and resident is not None and resident_before is not None
-        else None,
+        resident_growth_bytes_per_s=growth,
         host=interval.sample.host,
         cgroup=after.cgroup,
     )
 
 
 def _resident_bytes(process: Process | None) -> int | None:
-    if process is None or process.anonymous_bytes is None or process.file_bytes is None:
-        return None
-    return process.anonymous_bytes + process.file_bytes
+    return rates.total([process.anonymous_bytes, process.file_bytes]) if process else None

@@ -21,12 +21,17 @@ def for_build(fixes: Iterable[Fix], version: str | None) -> list[Fix]:
     return [known for fix in fixes if (known := _rewritten(fix, int(number[1])))]
 
 
+def experts_on_cpu(layers: int) -> str:
+    """The --override-tensor that does what --n-cpu-moe does."""
+    return rf"blk\.({_numbers_under(layers)})\.ffn_.*_exps=CPU"
+
+
 def _rewritten(fix: Fix, build: int) -> Fix | None:
     flags, text = dict(fix.flags), fix.text
     if any(build < _FIRST_BUILDS.get(name, 0) for name in flags):
         return None
     if build < _N_CPU_MOE_BUILD and (layers := flags.pop("--n-cpu-moe", None)):
-        flags["-ot"] = rf"blk\.({_numbers_under(int(layers))})\.ffn_.*_exps=CPU"
+        flags["-ot"] = experts_on_cpu(int(layers))
     if build < _FLASH_ATTN_VALUE_BUILD and "--flash-attn" in flags:
         if flags.pop("--flash-attn") == "on":
             flags["--flash-attn"] = ""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from spilltop.diagnosis.activity import Activity
 from spilltop.diagnosis.counted_phase import TotalsPhase, WrittenTokens
 from spilltop.diagnosis.flight import Flight
-from spilltop.diagnosis.frame import WORKING, CpuUse, Phase
+from spilltop.diagnosis.frame import CpuUse, Phase
 from spilltop.diagnosis.inference import infer, is_busy
 from spilltop.diagnosis.requests import RequestLedger
 from spilltop.diagnosis.timeline import PhaseTimeline
@@ -112,8 +112,8 @@ class PhaseDetector:
         self, server: Server, gpus: Sequence[Gpu], busy: bool | None, now: float
     ) -> Activity:
         calls = server.process.write_calls if server.process else None
-        launch = server.launch
-        counted = calls is not None and launch.kind == "ollama" and launch.program != "llama-server"
+        is_go_runner = server.launch.kind == "ollama" and not server.launch.is_llama_server
+        counted = is_go_runner and calls is not None
         if counted:
             self._writes.add(now, calls or 0)
             if self._writes.decoding:
@@ -172,11 +172,3 @@ def _from_slots(active: Sequence[Flight], now: float) -> Activity:
 
 def _held_s(decoding: Sequence[Flight], now: float) -> float:
     return max((now - flight.counts[-1][0] for flight in decoding if flight.counts), default=0.0)
-
-
-def worked_s(seconds_by_phase: dict[Phase, float], *, busy: bool) -> float:
-    return sum(
-        seconds
-        for phase, seconds in seconds_by_phase.items()
-        if phase in WORKING or (phase == "unknown" and busy)
-    )

@@ -1,5 +1,7 @@
 """Rates from two readings of a counter. A counter that falls, or is unknown, gives none."""
 
+from collections.abc import Sequence
+
 from spilltop.diagnosis.frame import CpuUse, PagingRates, Pressure, ThreadLoad
 from spilltop.probes.readings.profile import HardwareCounters
 from spilltop.probes.readings.sample import Server
@@ -22,6 +24,11 @@ def rate(
 
 def ratio(part: float | None, whole: float | None, scale: float = 1) -> float | None:
     return None if part is None or not whole else round(scale * part / whole, 3)
+
+
+def total(parts: Sequence[int | None]) -> int | None:
+    """Unknown if any part is."""
+    return sum(filter(None, parts)) if parts and None not in parts else None
 
 
 def pressure(
@@ -82,8 +89,8 @@ def _counters(server: Server) -> HardwareCounters:
 
 def _cpus_allowed(server: Server) -> float | None:
     limits: list[float] = []
-    if server.process and server.process.cores:
-        limits.append(len(server.process.cores.allowed))
+    if server.cores:
+        limits.append(len(server.cores.allowed))
     if server.cgroup and server.cgroup.quota:
         limits.append(server.cgroup.quota.cpus)
     return min(limits, default=None)

@@ -108,12 +108,11 @@ def _compare(before: Run, after: Run) -> Comparison | None:
 
     at_like_depth = _at_like_size(old, new, lambda r: r.decode_tokens_per_s, _decode_depth)
     like_depth = at_like_depth.before is not None
+    at_any_depth = measure(lambda frame: frame.recent_tokens_per_s.get("decode"))
     return Comparison(
         changed_flags=changed_settings(before, after),
         prefill_tokens_per_s=measure(_prefill_speed),
-        decode_tokens_per_s=at_like_depth
-        if like_depth
-        else measure(lambda frame: frame.recent_tokens_per_s.get("decode")),
+        decode_tokens_per_s=at_like_depth if like_depth else at_any_depth,
         first_token_s=_at_like_size(old, new, lambda r: r.first_token_s, _prompt_size),
         gpu_layers=placed(lambda placement: placement.gpu_layers),
         cpu_weight_bytes=placed(lambda placement: placement.cpu_weight_bytes),
@@ -123,9 +122,8 @@ def _compare(before: Run, after: Run) -> Comparison | None:
 
 def _prefill_speed(frame: ServerFrame) -> float | None:
     timed = (r for r in frame.requests if (r.prefilled_tokens or 0) >= TIMED_PREFILL_TOKENS)
-    return _median(r.prefill_tokens_per_s for r in timed) or frame.recent_tokens_per_s.get(
-        "prefill"
-    )
+    typical = _median(request.prefill_tokens_per_s for request in timed)
+    return typical or frame.recent_tokens_per_s.get("prefill")
 
 
 def _at_like_size(old: ServerFrame, new: ServerFrame, figure: _Figure, size: _Figure) -> Measure:

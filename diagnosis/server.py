@@ -6,18 +6,19 @@ from dataclasses import replace
 from spilltop.diagnosis.activity import INFERRED_SOURCES, Activity
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.findings import RAISE_AFTER_S, FindingBoard
-from spilltop.diagnosis.frame import Finding, ServerFrame, WorkPhase
-from spilltop.diagnosis.hotspots import HotspotLedger, ProfiledPhase
+from spilltop.diagnosis.frame import Finding, ProfiledPhase, ServerFrame, WorkPhase
+from spilltop.diagnosis.hotspots import HotspotLedger
 from spilltop.diagnosis.identity import model_name, request_gaps
 from spilltop.diagnosis.interval import Interval, moment_between
 from spilltop.diagnosis.memory.footprint import FootprintTracker
 from spilltop.diagnosis.moment import ENOUGH_S, Evidence, Moment
-from spilltop.diagnosis.phase import PhaseDetector, worked_s
+from spilltop.diagnosis.phase import PhaseDetector
 from spilltop.diagnosis.rates import rate
 from spilltop.diagnosis.rules.base import Rule
 from spilltop.diagnosis.runs import Run
+from spilltop.diagnosis.timeline import worked_s
 from spilltop.diagnosis.verdict import verdict
-from spilltop.probes.readings.api import Props, Totals
+from spilltop.probes.readings.api import Totals
 from spilltop.probes.readings.sample import Server
 
 # A pasted dmon log may be two lines long, and there will be no more to wait for.
@@ -75,7 +76,7 @@ class ServerDiagnosis:
         self, case: Case, activity: Activity, findings: tuple[Finding, ...], now: float
     ) -> ServerFrame:
         server, footprint, moment, profiles = case.server, case.footprint, case.now, case.profiles
-        launch, props = server.launch, server.api.props if server.api else Props()
+        launch, props = server.launch, server.props
         detector = self._detector
         since, poll = detector.timeline.since, detector.poll
         if activity.phase in ("prefill", "decode", "unknown") and activity.phase in profiles:
@@ -83,6 +84,7 @@ class ServerDiagnosis:
         shown = self._profiled_phase or next(iter(profiles), None)
         resting = self._worked_at is not None and not activity.busy and activity.phase != "stalled"
         idle_s = round(now - (self._worked_at or 0), 1) if resting else None
+        has_slots = poll is not None and poll.slots is not None
         own_cgroup = server.cgroup is not None and bool(server.cgroup.pressure)
         return ServerFrame(
             pid=launch.pid,
@@ -97,9 +99,7 @@ class ServerDiagnosis:
             flags=launch.flags,
             context_tokens=footprint.settings.context_tokens,
             slots=footprint.settings.slots if footprint.placement or props.slots else None,
-            busy_slots=len(detector.ledger.active)
-            if poll and poll.slots is not None
-            else self._totals.running,
+            busy_slots=len(detector.ledger.active) if has_slots else self._totals.running,
             queued_requests=self._totals.waiting,
             kv_used_share=self._totals.kv_used_share,
             preemptions_per_s=moment.preemptions_per_s,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 
-from spilltop.diagnosis.frame import Phase
+from spilltop.diagnosis.frame import WORKING, Phase
 
 KEPT_CHANGES = 256
 
@@ -35,3 +35,11 @@ class PhaseTimeline:
             if end <= start:
                 break
         return seconds
+
+
+def worked_s(seconds_by_phase: dict[Phase, float], *, busy: bool) -> float:
+    return sum(
+        seconds
+        for phase, seconds in seconds_by_phase.items()
+        if phase in WORKING or (phase == "unknown" and busy)
+    )

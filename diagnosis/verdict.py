@@ -7,10 +7,9 @@ from msgspec.structs import replace
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.findings import FindingBoard
 from spilltop.diagnosis.frame import Finding, Verdict
-from spilltop.diagnosis.rules.gpu_meters import Load, load_of, meters_of, shares_layers
+from spilltop.diagnosis.rules.gpu_meters import GpuLoad, load_of, meters_of, shares_layers
 from spilltop.diagnosis.rules.workload import share_of
 from spilltop.diagnosis.text import size, speed, throughput
-from spilltop.probes.readings.api import ApiState
 
 BUSY_PERCENT = 60  # a meter above this is what the phase waits for
 CPU_BOUND_WEIGHT_SHARE = 0.1  # RAM is some ten times slower than VRAM, so a tenth rivals the rest
@@ -33,7 +32,7 @@ def verdict(
 ) -> Verdict:
     bound = _bound(case)
     cause = findings[0] if findings else None
-    if _state(case) == "unreachable" and case.phase == "unknown":
+    if case.server.state == "unreachable" and case.phase == "unknown":
         chosen = Verdict("waiting", "NO ANSWER", "The server does not answer")
     # Of the notes, only the best placement that the machine allows says what bounds the speed.
     elif cause is None or (cause.severity == "info" and cause.id != "partial-offload"):
@@ -51,12 +50,8 @@ def verdict_of(finding: Finding, label: str) -> Verdict:
     )
 
 
-def _state(case: Case) -> ApiState | None:
-    return case.server.api.state if case.server.api else None
-
-
 def _no_work_yet(case: Case) -> Verdict:
-    state = _state(case)
+    state = case.server.state
     if case.host is None and state is None:
         return Verdict("waiting", "NO VERDICT", "The log has shown too little GPU work to judge")
     if case.phase == "loading":
@@ -100,7 +95,7 @@ def _is_busy(percent: float | None) -> bool:
     return (percent or 0) >= BUSY_PERCENT
 
 
-def _decode_bound(case: Case, load: Load) -> _Bound:
+def _decode_bound(case: Case, load: GpuLoad) -> _Bound:
     request = next((r for r in reversed(case.requests) if r.decode_tokens_per_s), None)
     # One request's speed, not the sum: slots that decode together share each read of the weights.
     tokens_per_s = (
@@ -142,7 +137,7 @@ def _bandwidth(case: Case) -> float | None:
     return sum(parts) / sum(part / each for part, each in zip(parts, speeds, strict=True))
 
 
-def _against_ceiling(tokens_per_s: float, ceiling: float, load: Load) -> str:
+def _against_ceiling(tokens_per_s: float, ceiling: float, load: GpuLoad) -> str:
     share, limit = tokens_per_s / ceiling, f"this GPU's {speed(ceiling)} tok/s ceiling"
     if share > 1:  # only several tokens to a read of the weights can do that
         return f"Decode beats {limit}, as drafting can"
@@ -150,7 +145,7 @@ def _against_ceiling(tokens_per_s: float, ceiling: float, load: Load) -> str:
     return f"Decode {'is memory-bound,' if bound else 'runs'} at {share:.0%} of {limit}"
 
 
-def _prefill_bound(case: Case, load: Load) -> _Bound:
+def _prefill_bound(case: Case, load: GpuLoad) -> _Bound:
     if _is_busy(load.sm):
         return ("Prefill is bound by the GPU's compute, as it should be",)
     if case.footprint.backend == "CPU":
@@ -158,7 +153,7 @@ def _prefill_bound(case: Case, load: Load) -> _Bound:
     return ("Prefill runs, and no check found a fault",)
 
 
-def _work_bound(case: Case, load: Load) -> _Bound:
+def _work_bound(case: Case, load: GpuLoad) -> _Bound:
     if _is_busy(load.mem):
         return ("The work is bound by the GPU's memory bandwidth, as decode is",)
     if _is_busy(load.sm):

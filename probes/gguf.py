@@ -9,15 +9,13 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from spilltop.probes.files import as_text
-from spilltop.probes.readings.model import Model, Scalar, Tensor
+from spilltop.probes.readings.model import MAX_BLOCKS, MAX_TENSORS, Model, Scalar, Tensor
 
 # Each limit is several times what the largest published model needs.
 MAX_HEADER_BYTES = 256 << 20
 MAX_KEYS = 4096
-MAX_TENSORS = 65536
 MAX_STRINGS = 4_000_000
 MAX_SHARDS = 1024
-MAX_BLOCKS = 1024
 _MAX_NAME_BYTES = 1024
 _MAX_DIMENSIONS = 4
 _CHUNK_BYTES = 1 << 18

@@ -265,11 +265,8 @@ def _gaps(frame: Frame) -> Iterator[str]:
         if source.state != "ok":
             detail = source.detail and f": {prose(source.detail)}"
             yield f"{code(source.name)} is {source.state}{detail}"
-    rules_by_reason: dict[str, list[str]] = {}
-    for rule, reason in frame.verdict.unchecked.items():
-        rules_by_reason.setdefault(reason, []).append(code(rule))
-    for reason, rules in rules_by_reason.items():
-        yield f"Could not check {', '.join(rules)}: {prose(reason)}"
+    for reason, rule_ids in frame.verdict.unchecked_by_reason.items():
+        yield f"Could not check {', '.join(map(code, rule_ids))}: {prose(reason)}"
 
 
 def _section(heading: str, body: str) -> list[str]:

@@ -58,9 +58,7 @@ def _lines(frame: Frame) -> Iterator[str]:
     for gpu in frame.gpus:
         facts = (f"GPU {gpu.index}: {gpu.name}", gpu.link, "simulated" if gpu.simulated else None)
         yield ", ".join(str(fact) for fact in facts if fact)
-    by_reason: dict[str, list[str]] = {}
-    for rule, reason in verdict.unchecked.items():
-        by_reason.setdefault(reason, []).append(rule)
+    by_reason = verdict.unchecked_by_reason
     wanting = [source for source in frame.sources if source.state not in ("ok", "waiting")]
     if by_reason or wanting:
         yield from ("", "not checked:")

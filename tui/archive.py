@@ -15,7 +15,7 @@ _BASE_LIFE_S = 120
 _ENTRY_OVERHEAD_BYTES = 150
 
 
-class Moment(NamedTuple):
+class Snapshot(NamedTuple):
     frame: Frame
     seats: tuple[int, ...]
     """One for each of the Frame's servers. A restarted server gets its old seat."""
@@ -47,12 +47,12 @@ class Archive:
     def first_second(self) -> int:
         return self._entries[0].second
 
-    def add(self, moment: Moment, *, needed: bool) -> None:
+    def add(self, snapshot: Snapshot, *, needed: bool) -> None:
         """Keeps it if the budget allows, or if it is `needed`."""
-        second = moment.second
+        second = snapshot.second
         if second < self._paid_until_s and not needed:
             return
-        encoded = pickle.dumps(moment)
+        encoded = pickle.dumps(snapshot)
         cost_bytes = _ENTRY_OVERHEAD_BYTES
         outgrown = len(encoded) > 1.2 * len(self._base)
         if outgrown or second - self._base_second >= _BASE_LIFE_S:
@@ -68,10 +68,10 @@ class Archive:
         while self.first_second <= second - KEPT_S:
             self._entries.popleft()
 
-    def at(self, second: int) -> Moment:
+    def at(self, second: int) -> Snapshot:
         """The last one kept at or before this second, or else the oldest."""
         after = bisect_right(self._entries, second, key=lambda entry: entry.second)
         entry = self._entries[max(after - 1, 0)]
         unpacker = zlib.decompressobj(zdict=zlib.decompress(entry.packed_base))
-        moment: Moment = pickle.loads(unpacker.decompress(entry.packed))
-        return moment
+        snapshot: Snapshot = pickle.loads(unpacker.decompress(entry.packed))
+        return snapshot

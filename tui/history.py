@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, ServerFrame
-from spilltop.tui.archive import Archive, Moment
+from spilltop.tui.archive import Archive, Snapshot
 from spilltop.tui.series import KEPT_S, NO_VALUE, Owner, Series, meters
 
 MAX_EPISODES = 200
@@ -35,7 +35,7 @@ class Episode:
 
 class History:
     def __init__(self) -> None:
-        self.latest: Moment | None = None
+        self.latest: Snapshot | None = None
         self._interval_s: float | None = None
         self.archive = Archive()
         self.episodes: list[Episode] = []
@@ -45,10 +45,10 @@ class History:
         self._occupants: dict[int, ServerFrame] = {}
         """Who last had each seat, the most recently seen last."""
 
-    def add(self, frame: Frame) -> Moment:
-        moment = Moment(frame, self._seat(frame.servers))
-        covered = self._seconds_covered(moment)
-        for owner, values in meters(frame, moment.seats):
+    def add(self, frame: Frame) -> Snapshot:
+        snapshot = Snapshot(frame, self._seat(frame.servers))
+        covered = self._seconds_covered(snapshot)
+        for owner, values in meters(frame, snapshot.seats):
             for name, value in values.items():
                 if value is not None:
                     if (owner, name) not in self._series:
@@ -56,11 +56,11 @@ class History:
                     # A Frame stands for the time since the one before, but was taken just once.
                     seconds = covered[-1:] if name == "sampled" else covered
                     self._series[owner, name].put(seconds, value)
-        for seat, server in zip(moment.seats, frame.servers, strict=True):
-            self._fill_in_speeds(moment, ("server", seat), server)
-        self.archive.add(moment, needed=self._follow_findings(moment))
-        self.latest = moment
-        return moment
+        for seat, server in zip(snapshot.seats, frame.servers, strict=True):
+            self._fill_in_speeds(snapshot, ("server", seat), server)
+        self.archive.add(snapshot, needed=self._follow_findings(snapshot))
+        self.latest = snapshot
+        return snapshot
 
     def has(self, owner: Owner, name: str, since_second: int) -> bool:
         series = self._series.get((owner, name))
@@ -70,7 +70,7 @@ class History:
         series = self._series.get((owner, name))
         return series.between(start, stop) if series else [NO_VALUE] * (stop - start)
 
-    def _fill_in_speeds(self, moment: Moment, owner: Owner, server: ServerFrame) -> None:
+    def _fill_in_speeds(self, snapshot: Snapshot, owner: Owner, server: ServerFrame) -> None:
         """The speed of a short answer, and on many builds of a prefill, comes only afterwards."""
 
         def fill(phase: str, start_s: float, length_s: float, tokens_per_s: float) -> None:
@@ -79,21 +79,21 @@ class History:
                 series.fill(seconds[-KEPT_S:], tokens_per_s)
 
         for request in server.requests[-_FILLED_REQUESTS:]:
-            start_s = moment.second - (moment.frame.time - request.start_time)
+            start_s = snapshot.second - (snapshot.frame.time - request.start_time)
             prefill_s = request.first_token_s or 0
             if request.prefill_tokens_per_s and prefill_s:
                 fill("prefill", start_s, prefill_s, request.prefill_tokens_per_s)
             if request.finished and (speed := request.decode_tokens_per_s):
                 fill("decode", start_s + prefill_s, (request.decoded_tokens or 0) / speed, speed)
 
-    def _seconds_covered(self, moment: Moment) -> range:
-        start = moment.second
+    def _seconds_covered(self, snapshot: Snapshot) -> range:
+        start = snapshot.second
         if self.latest:
-            interval_s = moment.frame.elapsed_s - self.latest.frame.elapsed_s
+            interval_s = snapshot.frame.elapsed_s - self.latest.frame.elapsed_s
             if self._interval_s is None or interval_s <= GAP_INTERVALS * max(self._interval_s, 1):
                 start = min(self.latest.second + 1, start)
             self._interval_s = interval_s
-        return range(start, moment.second + 1)[-KEPT_S:]
+        return range(start, snapshot.second + 1)[-KEPT_S:]
 
     def _seat(self, servers: tuple[ServerFrame, ...]) -> tuple[int, ...]:
         """A server keeps its seat. A new one takes its address's, or the one last given up."""
@@ -111,17 +111,19 @@ class History:
             self._occupants[seat] = server
         return tuple(seats[place] for place in range(len(servers)))
 
-    def _follow_findings(self, moment: Moment) -> bool:
+    def _follow_findings(self, snapshot: Snapshot) -> bool:
         """Whether one was raised."""
-        frame = moment.frame
-        seats = {server.pid: seat for server, seat in zip(frame.servers, moment.seats, strict=True)}
+        frame = snapshot.frame
+        seats = {
+            server.pid: seat for server, seat in zip(frame.servers, snapshot.seats, strict=True)
+        }
         before, self._standing = self._standing, {}
         raised = []
         for finding in frame.findings:
             episode = before.pop((finding.id, finding.pid), None)
             if episode is None:
                 seat = seats.get(finding.pid)
-                episode = Episode(finding, frame.findings, seat, moment.second, frame.time)
+                episode = Episode(finding, frame.findings, seat, snapshot.second, frame.time)
                 raised.append(episode)
             elif SEVERITY_RANK[finding.severity] >= SEVERITY_RANK[episode.finding.severity]:
                 episode.finding, episode.relatives = finding, frame.findings

@@ -1,7 +1,7 @@
 """Where the user is looking: at which server, which moment and which view. Keys move it."""
 
 from spilltop.diagnosis.frame import WORKING, Frame
-from spilltop.tui.archive import Moment
+from spilltop.tui.archive import Snapshot
 from spilltop.tui.history import Episode, History
 from spilltop.tui.scene import Scene
 
@@ -9,8 +9,14 @@ ZOOMS_S = (1, 2, 5, 10, 30, 60, 120)
 REST_BEFORE_SWITCH_S = 5
 """A server keeps the screen through a pause this long, such as that between two requests."""
 
-_VIEW_KEYS = {"?": "help", "f": "findings", "h": "hotspots", "d": "dmon", "r": "requests"}
-_VIEW_KEYS |= {"s": "sources"}
+_VIEW_KEYS = {
+    "?": "help",
+    "f": "findings",
+    "h": "hotspots",
+    "d": "dmon",
+    "r": "requests",
+    "s": "sources",
+}
 _SCRUB_COLUMNS = {"left": -1, "right": 1, "shift+left": -10, "shift+right": 10}
 _FAR = 1_000_000
 
@@ -28,26 +34,31 @@ class Viewer:
         self._pinned = False
         self._worked_second: int | None = None
         self._column_s = ZOOMS_S[0]
-        self._paused: Moment | None = None
+        self._paused: Snapshot | None = None
         self._second = self._horizon = 0
 
     def receive(self, frame: Frame) -> None:
-        moment = self.history.add(frame)
+        snapshot = self.history.add(frame)
         if not self._paused:
-            self._follow_work(moment)
+            self._follow_work(snapshot)
 
     def scene(self) -> Scene | None:
-        moment = self._paused or self.history.latest
-        if moment is None:
+        snapshot = self._paused or self.history.latest
+        if snapshot is None:
             return None
-        servers = dict(zip(moment.seats, moment.frame.servers, strict=True))
+        servers = dict(zip(snapshot.seats, snapshot.frame.servers, strict=True))
         seat = self._seat if self._seat in servers else next(iter(servers), self._seat)
         paused = self._paused is not None
-        second, horizon = (self._second, self._horizon) if paused else (moment.second,) * 2
         return Scene(
-            self.history, moment.frame, servers.get(seat), seat, second, horizon, paused,
-            self._column_s,
-        )  # fmt: skip
+            history=self.history,
+            frame=snapshot.frame,
+            server=servers.get(seat),
+            seat=seat,
+            second=self._second if paused else snapshot.second,
+            horizon=self._horizon if paused else snapshot.second,
+            paused=paused,
+            column_s=self._column_s,
+        )
 
     def press(self, key: str) -> None:
         scene = self.scene()
@@ -72,7 +83,8 @@ class Viewer:
     def _travel(self, scene: Scene, key: str) -> None:
         episodes = self.history.episodes
         if key in ("p", " ") and not scene.paused:
-            self._paused, self._second, self._horizon = self.history.latest, *(scene.second,) * 2
+            self._paused = self.history.latest
+            self._second = self._horizon = scene.second
         elif key in ("p", " ", "end"):
             self._paused = None
         elif key in _SCRUB_COLUMNS:
@@ -119,10 +131,10 @@ class Viewer:
             self.scroll = max(self.scroll + (-rows if self.view == "dmon" else rows), 0)
 
     def _switch(self, scene: Scene, step: int) -> None:
-        moment = self._paused or self.history.latest
-        if moment and len(moment.seats) > 1:
-            place = moment.seats.index(scene.seat) + step
-            self._seat, self._pinned = moment.seats[place % len(moment.seats)], True
+        snapshot = self._paused or self.history.latest
+        if snapshot and len(snapshot.seats) > 1:
+            place = snapshot.seats.index(scene.seat) + step
+            self._seat, self._pinned = snapshot.seats[place % len(snapshot.seats)], True
 
     def _go_to(self, second: int) -> None:
         """Past the newest Frame lies the live screen."""
@@ -139,15 +151,15 @@ class Viewer:
             self._seat = self._seat if episode.seat is None else episode.seat
             self._open(None)
 
-    def _follow_work(self, moment: Moment) -> None:
+    def _follow_work(self, snapshot: Snapshot) -> None:
         """A busy server takes the screen from one that has rested, unless the user chose."""
-        servers = zip(moment.seats, moment.frame.servers, strict=True)
+        servers = zip(snapshot.seats, snapshot.frame.servers, strict=True)
         busy = [seat for seat, server in servers if server.phase in WORKING | {"stalled"}]
         worked = self._worked_second
-        rested = worked is None or moment.second - worked >= REST_BEFORE_SWITCH_S
-        if moment.seats and self._seat not in moment.seats:
-            self._seat, self._pinned = (busy or moment.seats)[0], False
+        rested = worked is None or snapshot.second - worked >= REST_BEFORE_SWITCH_S
+        if snapshot.seats and self._seat not in snapshot.seats:
+            self._seat, self._pinned = (busy or snapshot.seats)[0], False
         elif busy and self._seat not in busy and rested and not self._pinned:
             self._seat = busy[0]
         if self._seat in busy:
-            self._worked_second = moment.second
+            self._worked_second = snapshot.second

@@ -81,7 +81,7 @@ def built_backend(server: Server) -> str | None:
 
 def used_backend(server: Server) -> str | None:
     """The one that holds the weights, given that one does."""
-    for buffer in server.log.load.buffers if server.log else ():
+    for buffer in server.load.buffers:
         for name in (*_BACKEND_MARKS, "RPC"):
             if buffer.on_gpu and buffer.device.startswith(name):
                 return name

@@ -15,10 +15,11 @@ from spilltop.diagnosis.memory.room import Room, room_around, room_before_loadin
 from spilltop.diagnosis.memory.settings import Settings, settings_of
 from spilltop.diagnosis.memory.shape import Shape, shape_of
 from spilltop.diagnosis.memory.split import Split
+from spilltop.diagnosis.rates import total
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.log import Load
-from spilltop.probes.readings.model import MappedRange, Model
+from spilltop.probes.readings.model import Model
 from spilltop.probes.readings.sample import GGUF_SERVERS, Server
 
 _NOT_LOADED = ("connecting", "loading", "sleeping", "empty")
@@ -60,9 +61,7 @@ class FootprintTracker:
             self._shape = shape_of(server.model) if server.model else None
         self._model = server.model
         settings = settings_of(server)
-        if server.launch.kind not in GGUF_SERVERS or (
-            server.api and server.api.state in _NOT_LOADED
-        ):
+        if server.launch.kind not in GGUF_SERVERS or server.state in _NOT_LOADED:
             holdings = devices.holdings_of(server, gpus, proven=False)
             return Footprint(settings, memory=_measured(server, holdings), holdings=holdings)
         return _loaded(server, gpus, self._shape, settings)
@@ -71,24 +70,24 @@ class FootprintTracker:
 def _loaded(
     server: Server, gpus: Sequence[Gpu], shape: Shape | None, settings: Settings
 ) -> Footprint:
-    load = server.log.load if server.log else Load()
+    load = server.load
     if shape and load.total_layers not in (None, len(shape.layers)):
         load = Load(devices=load.devices)  # Another model's, such as the draft's.
-    mapping = read_mapping(shape, _ranges(server)) if shape else None
+    mapping = read_mapping(shape, server.mapped) if shape else None
     proven = bool(logged_gpu_weight_bytes(load) or (mapping and mapping.proves_gpu))
     holdings = devices.holdings_of(server, gpus, proven=proven)
-    held = _total([holding.at_most_bytes for holding in holdings])
+    held = total([holding.at_most_bytes for holding in holdings])
     if shape and mapping and not mapping.gone and _may_not_unmap(server, shape, holdings):
         mapping = Mapping()
     clues = Clues(
         settings=settings,
         load=load,
         mapping=mapping,
-        claim=server.api.props.claim if server.api else None,
+        claim=server.props.claim,
         no_gpu=not proven and devices.uses_no_gpu(server, gpus, holdings),
         gpus=max(len(holdings), 1),
         vram_bytes=None if held is None else -stepped(-held),
-        splits_experts=server.launch.kind == "llama.cpp" or "llama-server" in server.launch.program,
+        splits_experts=server.launch.is_llama_server,
     )
     placement, split = located = locate(shape, clues)
     on_cpu = placement is not None and placement.gpu_layers == 0
@@ -112,10 +111,6 @@ def _loaded(
         room=_room(server, located, budget, holdings, clues),
         gpu_in_use=not on_cpu and any(signs),
     )
-
-
-def _ranges(server: Server) -> tuple[MappedRange, ...]:
-    return server.image.ranges if server.image else ()
 
 
 def _may_not_unmap(server: Server, shape: Shape, holdings: Sequence[Holding]) -> bool:
@@ -151,13 +146,12 @@ def _room(
 
 
 def _measured(server: Server, holdings: Sequence[Holding]) -> Memory:
-    process, limit = server.process, server.cgroup and server.cgroup.memory
-    claim = server.api and server.api.props.claim
+    process, limit, claim = server.process, server.memory_limit, server.props.claim
     file_bytes = process.file_bytes if process else None
-    mapped = sum(span.end - span.start for span in _ranges(server))
+    mapped = sum(span.end - span.start for span in server.mapped)
     return Memory(
-        vram_held_bytes=_total([holding.held_bytes for holding in holdings]),
-        resident_bytes=_total([process.anonymous_bytes, file_bytes]) if process else None,
+        vram_held_bytes=total([holding.held_bytes for holding in holdings]),
+        resident_bytes=total([process.anonymous_bytes, file_bytes]) if process else None,
         swapped_bytes=process.swapped_bytes if process else None,
         limit_bytes=limit.limit_bytes if limit else None,
         model_resident_share=None if file_bytes is None else _share(file_bytes, mapped),
@@ -176,14 +170,10 @@ def _with_usage(memory: Memory, budget: Budget | None, load: Load) -> Memory:
 
 
 def _logged(load: Load, *, on_gpu: bool) -> Usage:
-    def total(kind: str) -> int:
+    def sum_of(kind: str) -> int:
         return sum(b.size_bytes for b in load.buffers if b.kind == kind and b.on_gpu == on_gpu)
 
-    return Usage(total("weights"), total("kv"), total("compute"))
-
-
-def _total(sizes: Sequence[int | None]) -> int | None:
-    return sum(size or 0 for size in sizes) if sizes and None not in sizes else None
+    return Usage(sum_of("weights"), sum_of("kv"), sum_of("compute"))
 
 
 def _share(part: int, whole: int) -> float | None:

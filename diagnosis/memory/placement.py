@@ -6,9 +6,9 @@ are left, Ollama's claim, the flags or the VRAM held choose, and the result is a
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from spilltop.diagnosis.frame import Placement
+from spilltop.diagnosis.frame import Placement, PlacementSource
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.devices import DRIVER_BYTES
 from spilltop.diagnosis.memory.mapping import Mapping
@@ -17,8 +17,6 @@ from spilltop.diagnosis.memory.shape import Shape
 from spilltop.diagnosis.memory.split import Split, split_for
 from spilltop.probes.readings.api import Claim
 from spilltop.probes.readings.log import Load
-
-Source = Literal["log", "mapping", "flags", "vram", "ollama", "devices"]
 
 # Buffers differ from the tensors in them by padding, and by small tables that each device copies.
 _LOG_TOLERANCE = 0.01
@@ -79,7 +77,7 @@ def locate(shape: Shape | None, clues: Clues) -> Located:
     return Located()
 
 
-def _located(split: Split, source: Source, *, estimate: bool = False) -> Located:
+def _located(split: Split, source: PlacementSource, *, estimate: bool = False) -> Located:
     placement = Placement(
         gpu_layers=len(split.on_gpu),
         total_layers=len(split.shape.layers),

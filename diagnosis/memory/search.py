@@ -51,9 +51,8 @@ def fits(shape: Shape, settings: Settings, room: Room) -> bool:
     ends = list(accumulate(max(share, 0) for share in shares))
     used = [0] * len(scratch)
     for number, load in enumerate(loads):
-        used[
-            next((g for g, end in enumerate(ends) if number * ends[-1] < end * len(loads)), 0)
-        ] += load
+        gpu = next((g for g, end in enumerate(ends) if number * ends[-1] < end * len(loads)), 0)
+        used[gpu] += load
     return all(
         not size or size + extra <= usable
         for size, extra, usable in zip(used, scratch, room.usable_bytes, strict=True)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from spilltop.diagnosis.text import MIB
-from spilltop.probes.readings.api import Props
 from spilltop.probes.readings.sample import Server
 
 ALL_LAYERS = 9999
@@ -102,7 +101,7 @@ def settings_of(server: Server) -> Settings:
     """What a running server uses: its flags, corrected by its own answers and its log."""
     flags, kind = server.launch.flags, server.launch.kind
     settings = settings_from(flags)
-    props = server.api.props if server.api else Props()
+    props = server.props
     slots = max(props.slots or _positive(flags, "--parallel") or 1, 1)
     unified = settings.kv_unified and kind == "llama.cpp"
     context = settings.context_tokens
@@ -110,8 +109,8 @@ def settings_of(server: Server) -> Settings:
     if (props.slot_context_tokens or 0) > 0 and (context is None or kind != "llama.cpp"):
         context = (props.slot_context_tokens or 0) * (1 if unified else slots)
     settings = replace(settings, slots=slots, kv_unified=unified, context_tokens=context)
-    if server.log and server.log.load.flash_attention is not None:
-        settings = replace(settings, flash_attention=server.log.load.flash_attention)
+    if server.load.flash_attention is not None:
+        settings = replace(settings, flash_attention=server.load.flash_attention)
     return settings
 
 

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spilltop.probes.readings.model import Model, Tensor
+from spilltop.probes.readings.model import MAX_BLOCKS, Model, Tensor
 
-MAX_BLOCKS = 1024
 _QUANT_BLOCK_ELEMENTS = 32
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,4})\.")

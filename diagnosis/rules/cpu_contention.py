@@ -20,7 +20,7 @@ NAMED_RIVALS = 3
 
 
 def judge(case: Case) -> Answer:
-    cores = case.server.process.cores if case.server.process else None
+    cores = case.server.cores
     if cores is None:
         return None
     work = case.evidence.work

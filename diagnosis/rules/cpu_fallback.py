@@ -71,8 +71,7 @@ def judge(case: Case) -> Answer:
         return CannotTell("nothing readable shows where the weights are")
     if placement.gpu_layers != 0 or case.footprint.settings.gpu_layers == 0:
         return CLEAR
-    api = case.server.api
-    if (api is None or api.state == "unreachable") and not case.evidence.work.enough:
+    if case.server.state in (None, "unreachable") and not case.evidence.work.enough:
         return CannotTell("the server may still be loading")
     cause = _driver(case) or _hidden(case) or _container(case) or _build(case) or _otherwise(case)
     worthwhile = survey.driver_problem or any(map(_is_worthwhile, survey.gpus))
@@ -90,17 +89,13 @@ def _is_worthwhile(gpu: Gpu) -> bool:
     return gpu.vram_total_bytes is None or gpu.vram_total_bytes >= WORTHWHILE_VRAM_BYTES
 
 
-def _notices(case: Case) -> tuple[str, ...]:
-    return case.server.log.load.notices if case.server.log else ()
-
-
 def _vendor(case: Case) -> str:
     gpus = sorted(case.survey.gpus, key=lambda gpu: gpu.card.unified)
     return gpus[0].card.vendor if gpus else "nvidia"
 
 
 def _driver(case: Case) -> _Cause | None:
-    signs = (case.survey.driver_problem, *_notices(case))
+    signs = (case.survey.driver_problem, *case.server.load.notices)
     return next((_DRIVER_CAUSES[sign] for sign in signs if sign in _DRIVER_CAUSES), None)
 
 
@@ -110,9 +105,8 @@ def _hidden(case: Case) -> _Cause | None:
         if value is None or _vendor(case) not in vendors:
             continue
         first = value.partition(",")[0].strip()  # An invalid entry ends the list.
-        if first not in map(str, range(len(case.survey.gpus))) and not first.startswith(
-            ("GPU-", "MIG-")
-        ):
+        is_index = first in map(str, range(len(case.survey.gpus)))
+        if not is_index and not first.startswith(("GPU-", "MIG-")):
             setting = f"{name}={shlex.quote(plain(value))}"
             fix = Fix(f"unset {name} and restart the server")
             return _Cause(f"{name} hides it", f"{setting} names no GPU", fix)
@@ -141,7 +135,7 @@ def _container(case: Case) -> _Cause | None:
 
 def _is_cpu_build(case: Case) -> bool:
     server = case.server
-    if "no-gpu-support" in _notices(case):
+    if "no-gpu-support" in case.server.load.notices:
         return True
     # Ollama loads a GPU library only once it has found a GPU. A static build shows only the driver.
     if server.launch.kind == "ollama" or server.image is None or server.image.devices:
@@ -171,7 +165,7 @@ def _otherwise(case: Case) -> _Cause:
         planner = advice.Planner.of(case, room_on(case.gpus))
         fix = planner.fix(planner.best()) if planner else Fix("uses it", {"--n-gpu-layers": 99})
         return _Cause("no layers were asked for", "it opened the GPU, and put no layer there", fix)
-    failed = {"gpu-init-failed", "no-gpu-found"}.intersection(_notices(case))
+    failed = {"gpu-init-failed", "no-gpu-found"}.intersection(case.server.load.notices)
     return _Cause(
         "its GPU backend found no GPU",
         "the log says that the GPU failed to start" if failed else "it has no GPU in use",

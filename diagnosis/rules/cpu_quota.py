@@ -5,6 +5,7 @@ import math
 from spilltop.diagnosis.case import Case
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, Firing, Fix, Rule
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
+from spilltop.diagnosis.text import counted
 
 THROTTLED_SHARE = 0.25  # of the periods
 # As many threads as the quota still brush against it now and then, at no cost worth naming.
@@ -34,7 +35,7 @@ def judge(case: Case) -> Answer:
         fixes.insert(0, Fix("stays within the quota", thread_flags(math.floor(quota.cpus))))
     return Firing(
         "critical" if threads >= COLLAPSE_THREADS_PER_CPU * quota.cpus else "warning",
-        f"A quota of {quota.cpus:g} CPUs throttles {threads} busy thread{'s' * (threads > 1)}",
+        f"A quota of {quota.cpus:g} CPUs throttles {counted(threads, 'busy thread')}",
         (f"throttled in {throttled:.0%} of the periods", f"the quota is set in {quota.file}"),
         tuple(fixes),
     )

@@ -73,7 +73,7 @@ def _in_gtt(case: Case, holdings: list[Holding]) -> _Spill | None:
     vram, ram = footprint.memory.vram, footprint.memory.ram
     # What the server keeps in RAM on purpose is pinned, and the driver counts that as GTT too.
     pinned = ram.total_bytes if ram else 0
-    if ram and case.server.image and case.server.image.ranges:
+    if ram and case.server.mapped:
         pinned -= ram.weight_bytes
     held = sum(holding.at_most_bytes or 0 for holding in footprint.holdings)
     missing = vram is not None and vram.total_bytes - held >= SPILLED_BYTES / 2

@@ -63,13 +63,8 @@ class Meters:
 
     @property
     def at_idle_clocks(self) -> bool:
-        memory, top = (
-            self.median(lambda gpu: gpu.mem_clock_mhz or None),
-            self.card.max_mem_clock_mhz,
-        )
-        if memory and (
-            memory < IDLE_CLOCK_SHARE * top if top else memory in IDLE_MEMORY_CLOCKS_MHZ
-        ):
+        clock, top = self.median(lambda gpu: gpu.mem_clock_mhz or None), self.card.max_mem_clock_mhz
+        if clock and (clock < IDLE_CLOCK_SHARE * top if top else clock in IDLE_MEMORY_CLOCKS_MHZ):
             return True
         return self.clock_under(IDLE_CLOCK_SHARE, IDLE_CLOCK_MHZ)
 
@@ -93,7 +88,7 @@ class Meters:
         return statistics.median(values) if values else None
 
 
-class Load(NamedTuple):
+class GpuLoad(NamedTuple):
     """Of a server's GPUs together, in percent."""
 
     sm: float | None
@@ -123,10 +118,10 @@ def together(case: Case, percents: Sequence[float | None]) -> float | None:
     return sum(filter(None, percents)) / (len(percents) if shares_layers(case) else 1)
 
 
-def load_of(case: Case, cards: Sequence[Meters]) -> Load:
+def load_of(case: Case, cards: Sequence[Meters]) -> GpuLoad:
     sm, mem = together(case, [c.sm for c in cards]), together(case, [c.mem for c in cards])
     overlap = max((sm or 0) / 100, 1)  # In prefill, even a layer split works at once.
-    return Load(sm and sm / overlap, mem and mem / overlap)
+    return GpuLoad(sm and sm / overlap, mem and mem / overlap)
 
 
 def mean(values: Sequence[float]) -> float:

@@ -90,10 +90,8 @@ def _evidence(case: Case, card: Meters, phased: bool) -> tuple[str, ...]:
 def _advice(case: Case) -> tuple[Severity, tuple[Fix, ...]]:
     footprint, tokens = case.footprint, longest_prefill(case)
     if tokens is not None and tokens < SHORT_PROMPT_TOKENS:
-        prefill, decode = (
-            case.recent_tokens_per_s.get("prefill"),
-            case.recent_tokens_per_s.get("decode"),
-        )
+        speeds = case.recent_tokens_per_s
+        prefill, decode = speeds.get("prefill"), speeds.get("decode")
         fast_enough = prefill and decode and prefill >= CPU_PREFILL_PER_DECODE * decode
         fix = Fix(f"{SHORT_PROMPT_FIX}, so that the CPU prefills these {tokens} tokens itself")
         older = Fix("does so for every prompt, in older builds too", {"--no-op-offload": ""})

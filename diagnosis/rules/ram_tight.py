@@ -68,7 +68,7 @@ def _supply(case: Case) -> Supply | None:
     own, mapped = process.anonymous_bytes, process.file_bytes or 0
     # Available memory counts the mapped weights, as it does any cache, unless they are locked.
     supply = Supply(own + (available + mapped if _is_locked(case) else max(available, mapped)))
-    limit = case.server.cgroup.memory if case.server.cgroup else None
+    limit = case.server.memory_limit
     if limit is None:
         return supply
     known = limit.used_bytes is not None and limit.cache_bytes is not None
@@ -103,7 +103,7 @@ def _fixes(case: Case, shortage: Shortage) -> tuple[Fix, ...]:
 
 
 def _lock(case: Case) -> Fix | None:
-    if not case.server.image or not case.server.image.ranges:
+    if not case.server.mapped:
         return None
     return Fix("lock the weights in RAM (--mlock; --load-mode mmap+mlock in newer builds)")
 

@@ -25,9 +25,9 @@ KERNEL_LEVELS = {750: "integer tensor cores", 700: "tensor cores", 610: "integer
 def judge(case: Case) -> Answer:
     if case.server.launch.kind not in GGUF_SERVERS or case.host is None:
         return None
-    load = case.server.log.load if case.server.log else None
-    if load is None:
+    if case.server.log is None:
         return CannotTell("it takes the server's log")
+    load = case.server.load
     if load.cpu_features is None and load.cuda_architectures is None:
         return CannotTell("the log does not list the build's features; -lv 4 adds them")
     for gpu in case.gpus:

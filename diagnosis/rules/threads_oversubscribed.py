@@ -19,7 +19,7 @@ BARRIER_SHARE = 0.5  # SMT and E-cores leave no run queue. 38% was seen at the b
 
 
 def judge(case: Case) -> Answer:
-    cores = case.server.process.cores if case.server.process else None
+    cores = case.server.cores
     if cores is None or case.server.launch.kind == "vllm":
         return None
     if not case.evidence.work.enough:

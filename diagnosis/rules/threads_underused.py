@@ -25,7 +25,7 @@ BANDWIDTH_BOUND_THREADS = 8  # from here on RAM, not cores, usually bounds decod
 
 
 def judge(case: Case) -> Answer:
-    cores = case.server.process.cores if case.server.process else None
+    cores = case.server.cores
     if cores is None or case.server.launch.kind not in GGUF_SERVERS:
         return None
     work = case.evidence.work

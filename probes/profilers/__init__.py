@@ -8,9 +8,9 @@ from typing import Literal
 
 from spilltop.probes.background import drain
 from spilltop.probes.privilege import rerun_as_root
-from spilltop.probes.profilers.perf import PerfSampler
-from spilltop.probes.profilers.py_spy import PySpySampler
-from spilltop.probes.profilers.sampler import Sampler
+from spilltop.probes.profilers.perf import Perf
+from spilltop.probes.profilers.py_spy import PySpy
+from spilltop.probes.profilers.tool import Tool
 from spilltop.probes.readings.profile import HardwareCounters, Hit, Profile
 from spilltop.probes.readings.source import SourceState, SourceStatus
 from spilltop.probes.unavailable import Unavailable
@@ -31,14 +31,14 @@ class Profiler:
 
     def __init__(self, pid: int, python: bool) -> None:
         self._pid = pid
-        self._tool: Literal["perf", "py-spy"] = "py-spy" if python else "perf"
+        self._name: Literal["perf", "py-spy"] = "py-spy" if python else "perf"
         self._hits: deque[Hit] = deque(maxlen=_MOST_UNREAD_HITS)
         self._counters: HardwareCounters | None = None
         self._retry_s = FIRST_RETRY_S
         self._working = threading.Event()
         self._closed = threading.Event()
         self._report("waiting", "starts when the server works")
-        self._thread = threading.Thread(target=self._run, name=self._tool, daemon=True)
+        self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
         self._thread.start()
 
     def read(self, working: bool) -> Profile | None:
@@ -50,7 +50,7 @@ class Profiler:
         hits = drain(self._hits)
         if not hits and self._status.state != "ok":
             return None
-        return Profile(self._tool, hits, self._counters)
+        return Profile(self._name, hits, self._counters)
 
     def status(self) -> SourceStatus:
         return self._status
@@ -61,31 +61,31 @@ class Profiler:
         self._thread.join(_CLOSING_S)  # a slower child is still ended: see Child
 
     def _run(self) -> None:
-        attach = PySpySampler if self._tool == "py-spy" else PerfSampler
+        attach = PySpy if self._name == "py-spy" else Perf
         while self._await_work(None):
             try:
-                with closing(attach(self._pid)) as sampler:
-                    self._sample(sampler)
+                with closing(attach(self._pid)) as tool:
+                    self._sample(tool)
                 continue
             except Exception as error:  # a broken source must not take the others with it
-                self._status = Unavailable.of(error).status(self._tool, self._pid)
+                self._status = Unavailable.of(error).status(self._name, self._pid)
             finally:
                 self._counters = None
             self._closed.wait(self._retry_s)
             self._retry_s = min(2 * self._retry_s, LONGEST_RETRY_S)
 
-    def _sample(self, sampler: Sampler) -> None:
+    def _sample(self, tool: Tool) -> None:
         """Returns after long idleness."""
         worked_at = time.monotonic()
-        remedy = rerun_as_root() if sampler.shortfall else ""
+        remedy = rerun_as_root() if tool.shortfall else ""
         while not self._closed.wait(COLLECT_EVERY_S):
-            if hits := sampler.collect():
-                self._report("ok", sampler.shortfall, remedy)
+            if hits := tool.collect():
+                self._report("ok", tool.shortfall, remedy)
                 self._hits.extend(hits)
                 self._retry_s = FIRST_RETRY_S
-            self._counters = sampler.counters
+            self._counters = tool.counters
             if not self._working.is_set() and time.monotonic() - worked_at > LINGER_S:
-                sampler.rest()
+                tool.rest()
                 if not self._await_work(DETACH_AFTER_IDLE_S):
                     return
             if self._working.is_set():
@@ -95,4 +95,4 @@ class Profiler:
         return self._working.wait(timeout_s) and not self._closed.is_set()
 
     def _report(self, state: SourceState, detail: str, remedy: str = "") -> None:
-        self._status = SourceStatus(self._tool, state, detail, remedy, self._pid)
+        self._status = SourceStatus(self._name, state, detail, remedy, self._pid)

@@ -19,7 +19,7 @@ from spilltop.probes.profilers.perf_setup import (
     has_hidden_symbols,
 )
 from spilltop.probes.profilers.perf_stat import PerfStat, has_hardware_counters
-from spilltop.probes.profilers.sampler import LONGEST_NAME
+from spilltop.probes.profilers.tool import LONGEST_NAME
 from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, HardwareCounters, Hit
 from spilltop.probes.unavailable import Unavailable
 
@@ -39,7 +39,7 @@ _SAMPLE = re.compile(
 )
 
 
-class PerfSampler:
+class Perf:
     def __init__(self, pid: int) -> None:
         self.counters: HardwareCounters | None = None
         self.shortfall = "a container's symbols need root" if has_hidden_symbols(pid) else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from spilltop.probes.children import output_of
 from spilltop.probes.files import read_int, read_link, read_text
 from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
-from spilltop.probes.profilers.sampler import stopped
+from spilltop.probes.profilers.tool import stopped
 from spilltop.probes.unavailable import Unavailable
 
 ENVIRONMENT = {"LC_ALL": "C", "PERF_CONFIG": "/dev/null", "DEBUGINFOD_URLS": ""}

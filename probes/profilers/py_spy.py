@@ -15,7 +15,7 @@ import psutil
 from spilltop.probes.children import Child
 from spilltop.probes.files import read_int
 from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
-from spilltop.probes.profilers.sampler import LONGEST_NAME, stopped
+from spilltop.probes.profilers.tool import LONGEST_NAME, stopped
 from spilltop.probes.readings.profile import HardwareCounters, Hit
 from spilltop.probes.unavailable import Unavailable
 
@@ -32,7 +32,7 @@ _INNERMOST = re.compile(
 )
 
 
-class PySpySampler:
+class PySpy:
     counters: HardwareCounters | None = None
     shortfall = ""
 

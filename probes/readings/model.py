@@ -4,6 +4,10 @@ from msgspec import Struct
 
 Scalar = bool | int | float | str
 
+# Several times what the largest published model has.
+MAX_BLOCKS = 1024
+MAX_TENSORS = 65536
+
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
     name: str

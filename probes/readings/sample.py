@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from spilltop.probes.readings.api import Api
+from spilltop.probes.readings.api import Api, ApiState, Props
 from spilltop.probes.readings.gpu import GpuSurvey
-from spilltop.probes.readings.log import Log
-from spilltop.probes.readings.model import Image, Model
+from spilltop.probes.readings.log import Load, Log
+from spilltop.probes.readings.model import Image, MappedRange, Model
 from spilltop.probes.readings.profile import Profile
 from spilltop.probes.readings.source import SourceStatus
-from spilltop.probes.readings.system import Cgroup, Host, Process
+from spilltop.probes.readings.system import Cgroup, Cores, Host, MemoryLimit, Process
 
 Kind = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9.-]{0,30}\Z")]
 """The name that a file in probes/servers/ gives its server."""
@@ -39,6 +39,11 @@ class Launch(Struct, frozen=True):
     unit: str | None = None
     """The systemd service that it runs in."""
 
+    @property
+    def is_llama_server(self) -> bool:
+        """On its own, or as Ollama's runner."""
+        return self.kind == "llama.cpp" or self.program == "llama-server"
+
 
 class Server(Struct, frozen=True):
     launch: Launch
@@ -52,6 +57,30 @@ class Server(Struct, frozen=True):
     profile: Profile | None = None
     native_profile: Profile | None = None
     """Of the llama.cpp inside a Python server, whose Python frames look alike in every phase."""
+
+    @property
+    def state(self) -> ApiState | None:
+        return self.api.state if self.api else None
+
+    @property
+    def props(self) -> Props:
+        return self.api.props if self.api else Props()
+
+    @property
+    def load(self) -> Load:
+        return self.log.load if self.log else Load()
+
+    @property
+    def mapped(self) -> tuple[MappedRange, ...]:
+        return self.image.ranges if self.image else ()
+
+    @property
+    def cores(self) -> Cores | None:
+        return self.process.cores if self.process else None
+
+    @property
+    def memory_limit(self) -> MemoryLimit | None:
+        return self.cgroup.memory if self.cgroup else None
 
 
 class Sample(Struct, frozen=True):

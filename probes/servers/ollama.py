@@ -152,7 +152,7 @@ class RunnerConversation(DaemonConversation):
                 return "ready", Props()
             if endpoint is None:
                 return "loading", Props()
-            converse = LlamaConversation if self.launch.program == "llama-server" else _GoRunner
+            converse = LlamaConversation if self.launch.is_llama_server else _GoRunner
             self._runner = converse(Http(endpoint), self.launch)
         return self._runner.describe()
 

@@ -6,9 +6,8 @@ import re
 import msgspec
 from msgspec import Raw, Struct
 
-from spilltop.probes.gguf import MAX_BLOCKS, MAX_TENSORS
 from spilltop.probes.http import Http
-from spilltop.probes.readings.model import Model, Scalar, Tensor
+from spilltop.probes.readings.model import MAX_BLOCKS, MAX_TENSORS, Model, Scalar, Tensor
 from spilltop.probes.servers.base import Count
 
 MAX_ELEMENTS = 1 << 48

@@ -26,13 +26,12 @@ class HostProbe:
         )
         if not memory:
             return self._read_without_proc()
+        has_swap = memory.keys() >= {"SwapTotal", "SwapFree"}
         return Host(
             processor=self._processor,
             ram_total_bytes=memory.get("MemTotal"),
             ram_available_bytes=memory.get("MemAvailable"),
-            swap_used_bytes=memory["SwapTotal"] - memory["SwapFree"]
-            if memory.keys() >= {"SwapTotal", "SwapFree"}
-            else None,
+            swap_used_bytes=memory["SwapTotal"] - memory["SwapFree"] if has_swap else None,
             cpu_busy_s=self._read_cpu_busy_s(),
             pressure=read_pressure(lambda resource: f"{self._proc}/pressure/{resource}"),
             paging=self._read_paging(),

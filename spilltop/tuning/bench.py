@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from spilltop.diagnosis.dialect import Flags, arguments
+from spilltop.diagnosis.old_builds import experts_on_cpu
 from spilltop.diagnosis.text import MIB, plain
 from spilltop.errors import UsageError
 from spilltop.probes.children import Child, output_of
@@ -62,7 +63,7 @@ class Bench:
         flags = dict(flags)
         known = self._server and output_of([self._server, "--help"], START_TIMEOUT_S)
         if known and "--n-cpu-moe" not in known and "--n-cpu-moe" in flags:
-            flags["--override-tensor"] = _experts_on_cpu(int(flags.pop("--n-cpu-moe")))
+            flags["--override-tensor"] = experts_on_cpu(int(flags.pop("--n-cpu-moe")))
         is_switch = known and not re.search(r"--flash-attn +\[?on", known)
         if is_switch and flags.pop("--flash-attn") == "on":
             flags["--flash-attn"] = ""
@@ -117,7 +118,7 @@ class Bench:
         if settings.n_cpu_moe and "--n-cpu-moe" in self._help:
             options["-ncmoe"] = settings.n_cpu_moe
         elif settings.n_cpu_moe:
-            options["-ot"] = _experts_on_cpu(settings.n_cpu_moe)
+            options["-ot"] = experts_on_cpu(settings.n_cpu_moe)
         for name, value in options.items():
             yield from (name, str(value))
         yield from ("--progress", "--verbose")  # only a verbose run says why it failed
@@ -146,11 +147,6 @@ def parse_trial(candidate: Candidate, output: str, log: str, exit_code: int) -> 
         return Trial(candidate, failure="out of memory", out_of_memory=True)
     ending = f"signal {-exit_code}" if exit_code < 0 else f"exit code {exit_code}"
     return Trial(candidate, failure=plain(errors[0][:200]) if errors else f"no result, {ending}")
-
-
-def _experts_on_cpu(layers: int) -> str:
-    """What --n-cpu-moe does, for builds from before it."""
-    return rf"blk\.({'|'.join(map(str, range(layers)))})\.ffn_.*_exps=CPU"
 
 
 def _find(given: str | None) -> str:

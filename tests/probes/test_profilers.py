@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from spilltop.probes.profilers import perf, perf_setup, py_spy
 from spilltop.probes.profilers.perf_stat import parse_counts
-from spilltop.probes.profilers.sampler import LONGEST_NAME
+from spilltop.probes.profilers.tool import LONGEST_NAME
 from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, Hit
 from spilltop.probes.unavailable import Unavailable
 

@@ -3,7 +3,7 @@ import tracemalloc
 
 from msgspec.structs import replace
 
-from spilltop.tui.archive import BUDGET_BYTES_PER_S, Archive, Moment
+from spilltop.tui.archive import BUDGET_BYTES_PER_S, Archive, Snapshot
 from spilltop.tui.calm import worth_drawing
 from spilltop.tui.series import KEPT_S, NO_VALUE, Series
 from tests.tui.frames import OFFLOAD, frame, gpu, server, story
@@ -64,7 +64,7 @@ def test_the_archive_spans_an_hour_within_its_budget_however_large_the_frames():
     tracemalloc.start()
     for second in range(0, 2 * KEPT_S, 10):
         bulky = frame(second, servers=(server(model=noise.randbytes(30_000)),))
-        archive.add(Moment(bulky, (0,)), needed=False)
+        archive.add(Snapshot(bulky, (0,)), needed=False)
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held_bytes < 1.1 * BUDGET_BYTES_PER_S * KEPT_S

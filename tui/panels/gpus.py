@@ -2,6 +2,7 @@
 
 import re
 
+from spilltop.diagnosis import rates
 from spilltop.diagnosis.frame import GpuFrame
 from spilltop.diagnosis.text import size, throughput
 from spilltop.tui.figures import MISSING, figure, gpu_name, optional, out_of, percent
@@ -73,7 +74,7 @@ def _tenants(scene: Scene, width: int) -> list[Row]:
     for gpu in scene.frame.gpus:
         for process in gpu.processes or ():
             held.setdefault((process.pid, process.name or "pid"), []).append(process.vram_bytes)
-    totals = {who: None if None in each else sum(filter(None, each)) for who, each in held.items()}
+    totals = {who: rates.total(each) for who, each in held.items()}
     parts = [
         [(name, PLAIN), (f" {pid} ", FAINT), figure(totals[pid, name], size)]
         for pid, name in sorted(totals, key=lambda who: -(totals[who] or 0))

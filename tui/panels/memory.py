@@ -1,5 +1,6 @@
 """What fills VRAM and RAM, and where the model's layers are."""
 
+from spilltop.diagnosis import rates
 from spilltop.diagnosis.frame import Memory, Placement, Usage
 from spilltop.diagnosis.text import GIB, size
 from spilltop.tui.figures import MISSING, optional, out_of
@@ -55,19 +56,15 @@ def _own(usage: Usage | None, held_bytes: int | None) -> Parts:
     return {"weights": usage.weight_bytes, "KV": usage.kv_bytes, "compute": usage.compute_bytes}
 
 
-def _sum(values: list[int | None]) -> int | None:
-    return sum(filter(None, values)) if values and None not in values else None
-
-
 def _vram(scene: Scene, memory: Memory) -> Pool | None:
-    used = _sum([gpu.vram_used_bytes for gpu in scene.gpus])
-    total = _sum([gpu.vram_total_bytes for gpu in scene.gpus])
+    used = rates.total([gpu.vram_used_bytes for gpu in scene.gpus])
+    total = rates.total([gpu.vram_total_bytes for gpu in scene.gpus])
     parts = _own(memory.vram, memory.vram_held_bytes)
     own_bytes = sum(parts.values())
     if used is None or total is None:
         return ("VRAM", None, None, parts) if own_bytes else None
     parts["others" if own_bytes else "used"] = used - (memory.vram_held_bytes or own_bytes)
-    parts["free"] = _sum([gpu.vram_free_bytes for gpu in scene.gpus]) or total - used
+    parts["free"] = rates.total([gpu.vram_free_bytes for gpu in scene.gpus]) or total - used
     return "VRAM", used, total, parts
 
 

@@ -27,10 +27,7 @@ def evidence_page(scene: Scene, width: int) -> Page:
             rows += [[], *_finding(finding, findings, width)]
     if verdict.unchecked:
         rows += [[], rule("could not be checked", width)]
-        by_reason: dict[str, list[str]] = {}
-        for rule_id, reason in verdict.unchecked.items():
-            by_reason.setdefault(reason, []).append(rule_id)
-        for reason, rule_ids in by_reason.items():
+        for reason, rule_ids in verdict.unchecked_by_reason.items():
             rows += wrap([MARGIN], (", ".join(rule_ids), PLAIN), width - 1)
             rows += wrap([("   ", PLAIN)], (reason, FAINT), width - 1)
     if verdict.checked:

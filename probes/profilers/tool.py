@@ -9,7 +9,7 @@ LONGEST_NAME = 200
 """Symbols are cut here: a C++ template's name can run to kilobytes."""
 
 
-class Sampler(Protocol):
+class Tool(Protocol):
     """A tool attached to one process. Its constructor and `collect` raise Unavailable."""
 
     counters: HardwareCounters | None
