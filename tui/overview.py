@@ -6,6 +6,7 @@ from functools import partial
 from spilltop.tui.panels.comparison import comparison_panel
 from spilltop.tui.panels.gpus import gpu_panel
 from spilltop.tui.panels.hotspots import hotspot_panel
+from spilltop.tui.panels.lanes import PRECEDENCE
 from spilltop.tui.panels.memory import memory_panel
 from spilltop.tui.panels.timeline import Timeline
 from spilltop.tui.rows import Row, beside
@@ -18,12 +19,13 @@ _THREE_COLUMNS_FROM_WIDTH = 180
 _COLUMNS_FROM_HEIGHT = 20
 _HOTSPOT_ROWS = 10
 _ANY_HEIGHT = 99
+_TIMELINE = None  # it claims rows as the panels do, but is drawn last, in all that they leave
 
 
 def overview(scene: Scene, width: int, height: int) -> list[Row]:
     timeline = Timeline(scene, width)
     if width >= _COLUMNS_FROM_WIDTH and height >= _COLUMNS_FROM_HEIGHT:
-        lower = _in_columns(scene, width, height - timeline.rows_for(rank=6))
+        lower = _in_columns(scene, width, height - timeline.rows_down_to("psi io"))
     else:
         lower = _stacked(scene, width, height, timeline)
     room = height - len(lower)
@@ -37,21 +39,21 @@ def _stacked(scene: Scene, width: int, height: int, timeline: Timeline) -> list[
     fullest = {panel: panel(scene, width, _ANY_HEIGHT) for panel in panels}
     gpus = len(scene.frame.gpus)
     claims: list[tuple[Panel | None, int]] = [
-        (None, min(timeline.rows_for(rank=3), height)),
+        (_TIMELINE, min(timeline.rows_down_to("cpu"), height)),
         (comparison_panel, 3),
         (gpu_panel, 0 if gpus < 2 else 2 + gpus * 20 // (width + 3)),
         (gpu_panel, 0 if gpus < 2 else 1 + gpus),
         (memory_panel, 3 if gpus else 2),
-        (None, timeline.rows_for(rank=4)),
+        (_TIMELINE, timeline.rows_down_to("psi mem")),
         (gpu_panel, 1 if gpus < 2 else 0),
         (hotspot_panel, 4),
-        *((None, rows + 1) for rows in range(timeline.rows_for(rank=7))),
+        *((_TIMELINE, rows + 1) for rows in range(timeline.rows_down_to("psi cpu"))),
         (hotspot_panel, 5),
         (memory_panel, 4),
         (hotspot_panel, 7),
         (comparison_panel, 6),
         (gpu_panel, 3 + gpus),
-        (None, timeline.rows_for(rank=99) + 1),
+        (_TIMELINE, timeline.rows_down_to(PRECEDENCE[-1]) + 1),
         (memory_panel, 6),
         (hotspot_panel, max(height // 4, 6)),
     ]

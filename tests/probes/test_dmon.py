@@ -7,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from spilltop.probes.dmon import LONGEST_PREAMBLE_LINES, DmonError, read_dmon
+from spilltop.probes.dmon import DmonError, read_dmon
+from spilltop.probes.dmon.table import LONGEST_PREAMBLE_LINES
 
 HEADER = """\
 # gpu     sm    mem    enc    dec    jpg    ofa  rxpci  txpci

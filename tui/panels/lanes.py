@@ -13,7 +13,16 @@ from spilltop.tui.scene import Scene
 from spilltop.tui.series import HOST, Owner, Values, meters
 
 ASIDE_CELLS = 9
-MINOR_RANK = 8
+# fmt: off
+PRECEDENCE = (
+    "decode", "prefill!", "sm", "psi mem!", "mem", "prefill", "pcie rx!", "cpu",
+    "swap!", "refaults!", "disk rd!", "pcie tx!", "psi mem",
+    "maj flt!", "psi io!", "pcie rx", "psi cpu!", "psi io",
+    "pcie tx", "psi cpu",
+    "cg mem", "swap", "refaults", "disk rd", "maj flt", "cg io", "cg cpu",
+)
+# fmt: on
+"""When rows are short, the earlier lanes stay. With a `!`, it is one that has something to show."""
 NOTABLE_PRESSURE_PERCENT = {"memory": 10, "io": 10, "cpu": 50}
 """Some waiting for a CPU is normal on a machine that works."""
 NOTABLE_BYTES_PER_S = 10e6
@@ -22,20 +31,28 @@ NOTABLE_LINK_SHARE = 0.1
 _LEAST_LINK_BYTES_PER_S = 1e9
 
 
-@dataclass
+@dataclass(eq=False)
 class Lane:
     label: str
     figure: Span
     values: list[float]
     top: float
     top_text: str
-    rank: float
-    """When rows are short, the lanes of lowest rank stay."""
+    standing: str
+    """Its entry in PRECEDENCE."""
     weight: float = 0
     """Its claim on spare rows."""
     aside: Row = field(default_factory=list)
     runs: Runs | None = None
     """Its own inks. Without them it takes those of the phases."""
+
+    @property
+    def rank(self) -> int:
+        return PRECEDENCE.index(self.standing)
+
+    def ranks_with(self, standing: str) -> bool:
+        """Or above it."""
+        return self.rank <= PRECEDENCE.index(standing)
 
 
 class Lanes:
@@ -50,8 +67,8 @@ class Lanes:
 
     def __iter__(self) -> Iterator[Lane]:
         if self._scene.server or self._has(self._seat, "phase"):
-            yield self._speed("decode", rank=0, weight=3)
-            yield self._speed("prefill", rank=2, weight=2)
+            yield self._speed("decode", weight=3)
+            yield self._speed("prefill", weight=2)
         yield from self._gpu_lanes()
         yield from self._cpu()
         yield from self._pressures()
@@ -65,14 +82,14 @@ class Lanes:
         known = [v for owner in owners if (v := self._now.get(owner, {}).get(name)) is not None]
         return max(known, default=None), self._axis.peaks(self._scene, owners, name)
 
-    def _speed(self, phase: WorkPhase, rank: float, weight: float) -> Lane:
+    def _speed(self, phase: WorkPhase, weight: float) -> Lane:
         server, ink = self._scene.server, PHASE_INKS[phase]
         now, values = self._read([self._seat], phase)
         top = round_up(max(*values, 10))
-        lane = Lane(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", rank, weight)
+        lane = Lane(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", phase, weight)
         lane.runs = [(0, len(values), ink)]
-        if server and server.phase == phase:
-            lane.rank = min(rank, 0.5)
+        if server and server.phase == phase == "prefill":
+            lane.standing = "prefill!"
         if now:
             lane.figure = f"{speed(now)} tok/s", f"{STRONG} {ink}"
         elif server and phase in server.recent_tokens_per_s:
@@ -87,15 +104,15 @@ class Lanes:
         if not gpus:
             return
         lanes = [
-            self._share("sm", self._gpus, "sm", 100, percent, rank=1, weight=2.5),
-            self._share("mem", self._gpus, "mem", 100, percent, rank=1.5, weight=2.5),
+            self._share("sm", self._gpus, "sm", 100, percent, weight=2.5),
+            self._share("mem", self._gpus, "mem", 100, percent, weight=2.5),
         ]
         capacity = max((gpu.pcie_capacity_bytes_per_s or 0 for gpu in gpus), default=0)
-        for name, rank, weight in (("rx", 5, 1.5), ("tx", 6.5, 0)):
+        for name, weight in (("rx", 1.5), ("tx", 0)):
             if any(self._has(owner, name) for owner in self._gpus):
-                lane = self._share(f"pcie {name}", self._gpus, name, capacity, throughput, rank)
+                lane = self._share(f"pcie {name}", self._gpus, name, capacity, throughput)
                 if max(lane.values) >= NOTABLE_LINK_SHARE * lane.top:
-                    lane.rank, lane.weight = rank - 2.5, weight
+                    lane.standing, lane.weight = f"{lane.label}!", weight
                 lanes.append(lane)
         for lane in lanes:
             if lane.figure[0] == MISSING and gpus[0].state != "ok":
@@ -109,13 +126,12 @@ class Lanes:
         name: str,
         capacity: float,
         write: Callable[[float], str],
-        rank: float,
         weight: float = 0,
     ) -> Lane:
         """A meter against its capacity. That of a link may be unknown: then it has no gauge."""
         now, values = self._read(owners, name)
         top = capacity if capacity > 0 else round_up(max(*values, _LEAST_LINK_BYTES_PER_S))
-        lane = Lane(label, figure(now, write, STRONG), values, top, write(top), rank, weight)
+        lane = Lane(label, figure(now, write, STRONG), values, top, write(top), label, weight)
         if capacity and now is not None:
             lane.aside = gauge(now / capacity, ASIDE_CELLS, PLAIN)
         return lane
@@ -125,24 +141,25 @@ class Lanes:
         owner = self._seat if self._has(self._seat, "cpu") else HOST
         if host and self._has(owner, "cpu"):
             cpus = (server and server.cpu.cpus_allowed) or host.cpus
-            label = "host cpu" if owner == HOST else "cpu"
-            lane = self._share(label, [owner], "cpu", cpus, f"{{:.1f}} of {cpus:.3g}".format, 3, 2)
+            write = f"{{:.1f}} of {cpus:.3g}".format
+            lane = self._share("cpu", [owner], "cpu", cpus, write, weight=2)
+            lane.label = "host cpu" if owner == HOST else "cpu"
             lane.top_text = f"{lane.top:.3g} CPUs"
             yield lane
 
     def _pressures(self) -> Iterator[Lane]:
         troubled = set()
-        for owner, prefix, demotion in ((HOST, "psi", 0), (self._seat, "cg", 5.5)):
-            for resource, short, rank in (("memory", "mem", 4), ("io", "io", 6), ("cpu", "cpu", 7)):
+        for owner, prefix in ((HOST, "psi"), (self._seat, "cg")):
+            for resource, short in (("memory", "mem"), ("io", "io"), ("cpu", "cpu")):
                 if self._has(owner, f"{resource} some"):
-                    lane = self._pressure(f"{prefix} {short}", owner, resource, rank + demotion)
+                    lane = self._pressure(f"{prefix} {short}", owner, resource)
                     # The cgroup's trouble is news only where the host's lane does not show it.
                     if lane.weight and resource not in troubled:
-                        lane.rank = 1.2 if resource == "memory" else rank - 1.5
+                        lane.standing = f"psi {short}!"
                         troubled.add(resource)
                     yield lane
 
-    def _pressure(self, label: str, owner: Owner, resource: str, rank: float) -> Lane:
+    def _pressure(self, label: str, owner: Owner, resource: str) -> Lane:
         some, somes = self._read([owner], f"{resource} some")
         full, fulls = self._read([owner], f"{resource} full")
         notable = NOTABLE_PRESSURE_PERCENT[resource]
@@ -152,7 +169,7 @@ class Lanes:
 
         shown = figure(some, "some {:3.0f}%".format, alarm(some, WARNING))
         top = min(round_up(max(*somes, 3 * notable)), 100)
-        lane = Lane(label, shown, somes, top, percent(top), rank, runs=[(0, len(somes), FAINT)])
+        lane = Lane(label, shown, somes, top, percent(top), label, runs=[(0, len(somes), FAINT)])
         if full is not None:
             lane.aside = [(f"full {full:3.0f}%", alarm(full, CRITICAL))]
         if max(somes) >= notable:
@@ -164,19 +181,20 @@ class Lanes:
         return lane
 
     def _paging(self) -> Iterator[Lane]:
-        for label, name, write, notable, rank in (
-            ("swap", "swap", throughput, NOTABLE_BYTES_PER_S, 10),
-            ("refaults", "refault", throughput, NOTABLE_BYTES_PER_S, 10.2),
-            ("maj flt", "faults", lambda rate: f"{count(rate)}/s", NOTABLE_FAULTS_PER_S, 10.6),
-            ("disk rd", "disk", throughput, NOTABLE_BYTES_PER_S, 10.4),
+        for label, name, write, notable in (
+            ("swap", "swap", throughput, NOTABLE_BYTES_PER_S),
+            ("refaults", "refault", throughput, NOTABLE_BYTES_PER_S),
+            ("maj flt", "faults", lambda rate: f"{count(rate)}/s", NOTABLE_FAULTS_PER_S),
+            ("disk rd", "disk", throughput, NOTABLE_BYTES_PER_S),
         ):
             owner = self._seat if self._has(self._seat, name) else HOST
             if self._has(owner, name):
                 now, values = self._read([owner], name)
                 top = round_up(max(max(values), 5 * notable))
                 shown = figure(now, write, WARNING if now and now >= notable else FAINT)
-                lane = Lane(label, shown, values, top, write(top), rank)
+                lane = Lane(label, shown, values, top, write(top), label)
                 lane.runs = [(0, len(values), FAINT)]
                 if max(values) >= notable:
-                    lane.rank, lane.weight, lane.runs = rank - 6.5, 1, [(0, len(values), WARNING)]
+                    lane.standing, lane.weight = f"{label}!", 1
+                    lane.runs = [(0, len(values), WARNING)]
                 yield lane

@@ -5,7 +5,7 @@ from spilltop.diagnosis.text import duration
 from spilltop.tui.figures import MISSING, optional
 from spilltop.tui.inks import ACCENT, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING
 from spilltop.tui.panels.graph import Axis, graph, runs_of
-from spilltop.tui.panels.lanes import ASIDE_CELLS, MINOR_RANK, Lane, Lanes
+from spilltop.tui.panels.lanes import ASIDE_CELLS, Lane, Lanes
 from spilltop.tui.panels.ribbon import phases, ribbon, time_scale
 from spilltop.tui.rows import Row, Span, blank, flow, rule
 from spilltop.tui.scene import Scene
@@ -29,9 +29,9 @@ class Timeline:
         self._lanes = list(Lanes(scene, self._axis))
         self._phases = phases(scene, self._axis)
 
-    def rows_for(self, rank: float) -> int:
-        """The height that shows every lane up to this rank."""
-        lanes = sum(lane.rank <= rank for lane in self._lanes)
+    def rows_down_to(self, standing: str) -> int:
+        """The height that shows this lane, and every one that takes precedence."""
+        lanes = sum(lane.ranks_with(standing) for lane in self._lanes)
         return 1 + any(self._phases) + lanes
 
     def rows(self, height: int) -> list[Row]:
@@ -57,8 +57,8 @@ class Timeline:
 
     def _fold(self, room: int) -> tuple[list[Lane], list[Row]]:
         """Short of ample room, minor meters that are quiet give a figure and no graph."""
-        minor = [lane for lane in self._lanes if lane.rank > MINOR_RANK and not lane.weight]
-        major = [lane for lane in self._lanes if lane.rank <= MINOR_RANK or lane.weight]
+        major = [lane for lane in self._lanes if lane.ranks_with("psi cpu") or lane.weight]
+        minor = [lane for lane in self._lanes if lane not in major]
         if not len(major) + 1 < room < len(self._lanes) + _AMPLE_SPARE_ROWS:
             return self._lanes, []
         figures = [[(" ".join([lane.label, *lane.figure[0].split()]), FAINT)] for lane in minor]
