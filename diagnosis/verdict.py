@@ -101,7 +101,9 @@ def _decode_bound(case: Case, load: GpuLoad) -> _Bound:
     tokens_per_s = (
         request.decode_tokens_per_s if request else case.recent_tokens_per_s.get("decode")
     )
-    active = case.footprint.active_bytes((request and request.context_used_tokens) or 0)
+    context_tokens = request.context_used_tokens if request else None
+    active = case.footprint.active_bytes(context_tokens or 0)
+    reads = "each token reads" if context_tokens else "besides the KV cache, each token reads"
     if active and tokens_per_s and sum(active):
         gpu_bytes, cpu_bytes = active
         often = f"{speed(tokens_per_s)} times a second"
@@ -110,13 +112,13 @@ def _decode_bound(case: Case, load: GpuLoad) -> _Bound:
             title = f"Decode is bound by the CPU, which reads weights at {reading}"
             if (attention := share_of(case.profiles.get("decode"), "attention")) >= MOSTLY_SHARE:
                 title = f"Decode is bound by the CPU, {attention:.0%} in attention over the context"
-            return title, f"each token reads {size(cpu_bytes)} from RAM, {often}"
+            return title, f"{reads} {size(cpu_bytes)} from RAM, {often}"
         if bandwidth := _bandwidth(case):
-            proof = f"each token reads {size(gpu_bytes)}, and the GPU reads {throughput(bandwidth)}"
+            proof = f"{reads} {size(gpu_bytes)}, and the GPU reads {throughput(bandwidth)}"
             return _against_ceiling(tokens_per_s, bandwidth / gpu_bytes, load), proof
         if _is_busy(load.sm if load.mem is None else load.mem):
             title = f"Decode is memory-bound, reading {throughput(gpu_bytes * tokens_per_s)}"
-            return title, f"each token reads {size(gpu_bytes)}, {often}"
+            return title, f"{reads} {size(gpu_bytes)}, {often}"
     if _is_busy(load.mem):
         return ("Decode is bound by the GPU's memory bandwidth, as it should be",)
     if _is_busy(load.sm):

@@ -82,9 +82,9 @@ def _server_lines(server: ServerFrame) -> Iterator[str]:
     if speeds := server.recent_tokens_per_s:
         yield "  speed: " + ", ".join(f"{phase} {speed(v)} tok/s" for phase, v in speeds.items())
     if (placement := server.placement) and placement.gpu_layers is not None:
-        on_cpu = placement.cpu_weight_bytes
+        on_cpu, total = placement.cpu_weight_bytes, placement.total_layers or "its"
         yield (
-            f"  placement: {placement.gpu_layers} of {placement.total_layers} layers on the GPU"
+            f"  placement: {placement.gpu_layers} of {total} layers on the GPU"
             + (f", {size(on_cpu)} of weights on the CPU" if on_cpu else "")
             + f" ({'estimated ' if placement.estimate else ''}from the {placement.source})"
         )

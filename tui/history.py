@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, ServerFrame
+from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, ServerFrame, WorkPhase
 from spilltop.tui.archive import Archive, Snapshot
-from spilltop.tui.series import KEPT_S, NO_VALUE, Owner, Series, meters
+from spilltop.tui.series import KEPT_S, NO_VALUE, PHASES, Owner, Series, meters
 
 MAX_EPISODES = 200
 _FILLED_REQUESTS = 2
@@ -73,10 +73,13 @@ class History:
     def _fill_in_speeds(self, snapshot: Snapshot, owner: Owner, server: ServerFrame) -> None:
         """The speed of a short answer, and on many builds of a prefill, comes only afterwards."""
 
-        def fill(phase: str, start_s: float, length_s: float, tokens_per_s: float) -> None:
+        def fill(phase: WorkPhase, start_s: float, length_s: float, tokens_per_s: float) -> None:
             if series := self._series.get((owner, phase)):
-                seconds = range(round(start_s) - 1, round(start_s + length_s) + 1)
-                series.fill(seconds[-KEPT_S:], tokens_per_s)
+                # A start is only known roughly, so the ribbon decides about the second before it.
+                first = round(start_s)
+                if self.values(owner, "phase", first - 1, first) == [PHASES.index(phase)]:
+                    first -= 1
+                series.fill(range(first, round(start_s + length_s) + 1)[-KEPT_S:], tokens_per_s)
 
         for request in server.requests[-_FILLED_REQUESTS:]:
             start_s = snapshot.second - (snapshot.frame.time - request.start_time)

@@ -5,6 +5,7 @@ import subprocess
 from msgspec.structs import replace
 
 from spilltop import summary
+from spilltop.diagnosis.frame import Placement
 from tests.support.mock_server import FAULTS, MockServer
 from tests.support.programs import SPILLTOP
 from tests.tui.frames import OFFLOAD, STARVED, THRASHING, frame, server
@@ -20,6 +21,11 @@ def test_each_finding_is_told_once_and_the_verdict_first():
 def test_with_several_servers_a_finding_names_its_own():
     both = frame(0, [THRASHING, replace(OFFLOAD, pid=7)], servers=(server(), server(pid=7)))
     assert "warning: partial-offload, pid 7: " in summary.in_words(both)
+
+
+def test_a_placement_without_the_models_header_names_no_total():
+    blind = frame(servers=(server(placement=Placement(0, None, None, "devices")),))
+    assert "placement: 0 of its layers on the GPU (from the devices)" in summary.in_words(blind)
 
 
 def test_a_remote_server_that_stops_answering_fails_the_check():

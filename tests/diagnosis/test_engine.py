@@ -79,6 +79,7 @@ def test_a_healthy_verdict_gives_the_share_of_the_ceiling_and_what_was_not_check
     verdict = scene.play("decode", 20, gpu=meters, tokens_per_s=0.78 * 936e9 / read_bytes).verdict
     assert verdict.level == "ok"
     assert verdict.title.startswith("Decode is memory-bound, at 78% of")
+    assert verdict.evidence[0].startswith("besides the KV cache")  # no source gave the context
     assert "thrashing" in verdict.checked
     assert "--metrics" in verdict.unchecked["queueing"]
 

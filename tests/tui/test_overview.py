@@ -81,6 +81,21 @@ def test_a_prefill_speed_that_comes_late_is_filled_in():
     assert screen.receive(frame(7)).line("prefill")[33:].strip() == "▆▆▆▆▆▆▆_"
 
 
+def test_a_late_speed_does_not_reach_back_into_the_moment_of_attaching():
+    blind = (
+        server(phase, prefill_tokens_per_s=None, requests=()) for phase in ("unknown", "prefill")
+    )
+    screen = Screen(*(frame(n, servers=(each,)) for n, each in enumerate(blind)), size=(80, 24))
+    request = replace(frames.REQUEST, start_time=frames.START + 0.6, first_token_s=1)
+    screen.receive(frame(2, servers=(server(requests=(request,)),)))
+    assert screen.line("prefill")[33:36] == " ▆_"
+
+
+def test_vram_that_a_server_on_the_cpu_still_holds_is_shown_as_its_own():
+    memory = Memory(Usage(), Usage(GIB), vram_held_bytes=GIB // 2)
+    assert "server 0.5" in Screen(frame(servers=(server(memory=memory),))).words
+
+
 def test_the_speed_of_an_answer_too_short_to_time_live_is_filled_in():
     request = replace(frames.REQUEST, first_token_s=0.1, decoded_tokens=20, decode_tokens_per_s=10)
     blind = server(decode_tokens_per_s=None, requests=())

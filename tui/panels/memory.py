@@ -51,7 +51,7 @@ def memory_panel(scene: Scene, width: int, height: int) -> list[Row]:
 
 
 def _own(usage: Usage | None, held_bytes: int | None) -> Parts:
-    if usage is None:
+    if usage is None or not usage.total_bytes:
         return {"server": held_bytes or 0}
     return {"weights": usage.weight_bytes, "KV": usage.kv_bytes, "compute": usage.compute_bytes}
 
