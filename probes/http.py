@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 MAX_ANSWER_BYTES = 16 << 20  # old builds put each slot's whole prompt in /slots
 PROMPT_ANSWER_S = 3.0
+FIRST_LINK_CHECK_S = 1.0
 LINK_CHECK_S = 5.0
 
 
@@ -104,9 +105,11 @@ class Http:
 
     def _watch_link(self, connection: socket.socket, patience_s: float) -> None:
         """A prefill holds an answer up, and so does a dead link. Only that silences /health too."""
+        wait_s = FIRST_LINK_CHECK_S
         for _ in range(int(patience_s / LINK_CHECK_S)):
-            if select.select([connection], [], [], LINK_CHECK_S)[0]:
+            if select.select([connection], [], [], wait_s)[0]:
                 return
+            wait_s = LINK_CHECK_S
             with closing(Http(self._endpoint, local=False)) as second:
                 second.get("/health")
 

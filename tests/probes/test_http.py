@@ -80,13 +80,14 @@ def test_a_held_answer_is_awaited_for_as_long_as_the_link_lives(mock, client, mo
         time.sleep(0.3 if request.path == "/slots" else 0)
         reply([])(request)
 
-    monkeypatch.setattr(http, "LINK_CHECK_S", 0.1)
+    monkeypatch.setattr(http, "FIRST_LINK_CHECK_S", 0.1)
     mock.answer = prefill
     assert client.get("/slots", 60).body == b"[]"
     assert mock.requests[1][0] == "/health"
 
 
 def test_a_local_server_is_asked_nothing_more_while_it_holds_an_answer(mock, monkeypatch):
+    monkeypatch.setattr(http, "FIRST_LINK_CHECK_S", 0.02)
     monkeypatch.setattr(http, "LINK_CHECK_S", 0.02)
     mock.answer = hang
     with pytest.raises(Unavailable, match="/slots does not answer"):
