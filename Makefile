@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+IMPORT_LINTER = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info >= (3, 11)))')
 
 .PHONY: run check lint test test-quick tools screenshots benchmark fuzz
 
@@ -12,7 +13,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(if $(IMPORT_LINTER),$(BIN)/lint-imports,@echo "imports not checked: that takes Python 3.11")
 
 test: .venv/installed-dev tools
 	$(BIN)/pytest $(ARGS)

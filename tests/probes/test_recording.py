@@ -256,7 +256,7 @@ def test_a_sample_that_is_not_valid_text_costs_only_itself(path):
         (HEADER + FIRST + b'{"taken_at":null}\n', r"Expected `float`.*taken_at"),
         (HEADER + FIRST + b'{"taken_at":2,"a":"\xff"}\n', "after Sample 1"),
         (HEADER + FIRST + b'{"taken_at":2,"servers":[{"launch":{"kind":"a\\n"}}]}\n', "kind"),
-        (HEADER + b"[" * 100_000 + b"\n", "recursion"),
+        (HEADER + b"[" * 100_000 + b"\n", "recursion|Stack overflow"),
         (HEADER + b"x" * (5 << 20), "longer than 4 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -322,7 +322,7 @@ def test_reading_takes_flat_memory(path):
     tracemalloc.start()
     try:
         assert sum(1 for _ in read_recording(path)) == 12_001
-        assert tracemalloc.get_traced_memory()[1] < 200_000
+        assert tracemalloc.get_traced_memory()[1] < 400_000  # keeping them would take 1.5 MB
     finally:
         tracemalloc.stop()
 
