@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.cost import day, first_frame, scale, side_by_side, slowdown
+from benchmarks.cost import day, first_frame, restarts, scale, side_by_side, slowdown
 from benchmarks.cost.results import Target, table
 from benchmarks.cost.rig import Rig
 from tests.support.programs import ROOT
@@ -18,6 +18,7 @@ PARTS = {
     "first-frame": first_frame.measure,
     "scale": scale.measure,
     "day": day.measure,
+    "restarts": restarts.measure,
 }
 
 

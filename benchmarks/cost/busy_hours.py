@@ -1,33 +1,38 @@
-"""Runs made-up Samples through all that remembers, and prints the RSS in MiB for each hour."""
+"""Shows made-up Samples on the real screen at full speed, and logs the RSS in MiB for each hour."""
 
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
 
+from spilltop import screen
 from spilltop.diagnosis.engine import Diagnosis
+from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.text import MIB
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.recording import RewindBuffer
-from spilltop.tui.layout import Captions, screen_rows
-from spilltop.tui.viewer import Viewer
 from tests.support.busy_samples import busy_samples
 
 REQUEST_S = 20
-RESTART_S = 120  # so that the bounded lists of runs and findings are full within two hours
-DRAW_EVERY_S = 60
+RESTART_S = 120
 
 
-def main(hours: int) -> None:
-    diagnosis, rewind, viewer = Diagnosis(), RewindBuffer(), Viewer()
+def main(hours: int, log: Path) -> None:
+    rewind = RewindBuffer()
+    screen.show(_frames(hours, rewind, log), rewind=rewind)
+
+
+def _frames(hours: int, rewind: RewindBuffer, log: Path) -> Iterator[Frame]:
+    diagnosis = Diagnosis()
     for second, made_up in enumerate(busy_samples(hours * 3600 + 1, threads=16, hits=20)):
         sample = _with_turnover(made_up, second)
         rewind.add(sample)
-        viewer.receive(diagnosis.update(sample))
-        if second % DRAW_EVERY_S == 0:
-            screen_rows(viewer, Captions(), 120, 40)
+        yield diagnosis.update(sample)
         if second % 3600 == 0:
-            print(psutil.Process().memory_info().rss / MIB)
+            with log.open("a") as file:
+                print(psutil.Process().memory_info().rss / MIB, file=file)
 
 
 def _with_turnover(sample: Sample, second: int) -> Sample:
@@ -45,4 +50,4 @@ def _with_turnover(sample: Sample, second: int) -> Sample:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), Path(sys.argv[2]))

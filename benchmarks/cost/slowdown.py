@@ -1,81 +1,108 @@
 """The server's decode speed with and without the monitor.
 
-A machine's speed drifts by far more than the effect, so twin servers take turns every second: one
-watched, and one alone, with the monitor frozen meanwhile. Halfway they swap roles.
+A machine's speed wanders by far more than the effect, even within a second. So twin servers race
+through the same answer in very short turns, one of them watched. The monitor does each second's
+work within that one's half of the second, so the result overstates its cost.
 """
 
 import math
 import statistics
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from signal import SIGCONT, SIGSTOP
+from typing import NamedTuple
 
-import psutil
-
+from benchmarks.cost import turns
 from benchmarks.cost.results import Result, Target, table
-from benchmarks.cost.rig import CORES, ONE_CORE_SPARE, Rig, spilltop
+from benchmarks.cost.rig import CORES, ONE_CORE_SPARE, Rig
 from tests.support.llama_server import LlamaServer
+from tests.support.load import working
 
-PAIRS = {ONE_CORE_SPARE: 60, CORES: 24}
-"""By the server's number of threads."""
-RUN_S = 1.0  # one of the monitor's ticks
-ATTACHING_S = 4.0
+
+class Setting(NamedTuple):
+    name: str
+    threads: int
+    watched: bool = True
+
+
+CORE_SPARE = Setting("A core spare", ONE_CORE_SPARE)
+SETTINGS = (
+    CORE_SPARE,
+    Setting("Every core busy", CORES),
+    Setting("Control: no monitor", ONE_CORE_SPARE, watched=False),
+)
+HEATS = 8
+"""Each has new twins, as a process's luck with its memory pages lasts as long as it does."""
+RACES_A_HEAT = 4
+TOKENS = 100
+ATTACHING_S = 3.0
 MOST_LOSS_PERCENT = 1.0
-_TOKENS_PER_REQUEST = 16
+_STUDENTS_T = 2.36  # for 95% confidence over eight heats
 
 
 def measure(rig: Rig, length: float) -> Result:
     rows, targets = [], []
-    for threads, count in PAIRS.items():
-        model, half = rig.models.dense, max(round(count * length / 2), 2)
-        with rig.server(model, threads) as one, rig.server(model, threads) as other:
-            pairs = [*_pairs(rig, one, other, half), *_pairs(rig, other, one, half)]
-        losses = [100 * math.log(alone / watched) for alone, watched in pairs]
-        loss, error = statistics.mean(losses), 2 * statistics.stdev(losses) / math.sqrt(len(losses))
+    races = max(round(RACES_A_HEAT * length), 1)
+    for setting in SETTINGS:
+        heats = [list(_heat(rig, setting, races)) for _ in range(HEATS)]
+        losses = [statistics.mean(100 * math.log(a / w) for w, a in heat) for heat in heats]
+        loss = statistics.mean(losses)
+        error = _STUDENTS_T * statistics.stdev(losses) / math.sqrt(HEATS)
         measured = f"{-loss:+.1f}% ± {error:.1f}%"
-        name = "A core spare" if threads < CORES else "Every core busy"
-        rows.append((name, *map(_spread, zip(*pairs, strict=True)), measured, len(pairs)))
-        if threads < CORES:
+        watched, alone = zip(*(race for heat in heats for race in heat), strict=True)
+        rows.append((setting.name, _spread(alone), _spread(watched), measured, len(alone)))
+        if setting is CORE_SPARE:
             met = loss <= MOST_LOSS_PERCENT if abs(loss - MOST_LOSS_PERCENT) > error else None
             wanted = f"within {MOST_LOSS_PERCENT:g}%"
             targets.append(Target("Decode speed, a core spare", wanted, measured, met))
-    return Result(table(("Decode, tok/s", "Alone", "Watched", "Change", "Pairs"), rows), targets)
+    return Result(table(("Decode, tok/s", "Alone", "Watched", "Change", "Races"), rows), targets)
 
 
-def _pairs(
-    rig: Rig, alone: LlamaServer, watched: LlamaServer, count: int
-) -> Iterator[tuple[float, float]]:
-    rig.show_gpus([watched], busy=True)
-    _speed(alone, RUN_S)
-    # Under a shell, since tmux wakes a pane's own process if it stops.
-    with rig.pane(["sh", "-c", '"$@"; exit', "sh", *spilltop(watched.pid)]) as pane:
-        _speed(watched, ATTACHING_S)
-        for _ in range(count):
-            with _frozen(psutil.Process(pane.pid).children(recursive=True)):
-                speed_alone = _speed(alone, RUN_S)
-            yield speed_alone, _speed(watched, RUN_S)
-        pane.wait_for("hotspots · perf", timeout_s=0)  # or the run would prove nothing
+def _heat(rig: Rig, setting: Setting, races: int) -> Iterator[list[float]]:
+    """For each race, the speeds of the watched server and of its twin."""
+    with ExitStack() as stack:
+        twins = [stack.enter_context(rig.server(rig.models.dense, setting.threads)) for _ in "ab"]
+        monitor = None
+        if setting.watched:
+            rig.show_gpus(twins[:1], busy=True)
+            command = [sys.executable, "-m", turns.__name__, "--pid", twins[0].pid]
+            monitor = stack.enter_context(rig.pane(command))
+            with working(twins[0], predict=TOKENS):
+                monitor.wait_for("hotspots · perf")
+                time.sleep(ATTACHING_S)
+        _race(twins)  # which warms both alike
+        for _ in range(races):
+            yield _race(twins)
+        if monitor:
+            monitor.wait_for("HEALTHY", "hotspots · perf", timeout_s=0)  # or this proved nothing
 
 
-@contextmanager
-def _frozen(processes: list[psutil.Process]) -> Iterator[None]:
-    try:
-        for process in processes:
-            process.suspend()
-        yield
-    finally:
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.resume()
+def _race(twins: Sequence[LlamaServer]) -> list[float]:
+    """Each one's tokens a second of its own turns. Between turns it is stopped."""
+    spent_s = [0.0, 0.0]
+    with ThreadPoolExecutor(len(twins)) as pool:
+        try:
+            for server in twins:
+                server.process.send_signal(SIGSTOP)
+            answers = [pool.submit(server.complete, 1, TOKENS) for server in twins]
+            while not all(answer.done() for answer in answers):
+                place, left_s = turns.current()
+                if answers[place].done():
+                    time.sleep(left_s)
+                    continue
+                began_at = time.monotonic()
+                twins[place].process.send_signal(SIGCONT)
+                wait([answers[place]], left_s)
+                twins[place].process.send_signal(SIGSTOP)
+                spent_s[place] += time.monotonic() - began_at
+        finally:
+            for server in twins:
+                server.process.send_signal(SIGCONT)
+    return [answer.result()["predicted_n"] / s for answer, s in zip(answers, spent_s, strict=True)]
 
 
-def _speed(server: LlamaServer, duration_s: float) -> float:
-    """Tokens a second, by the server's own timings."""
-    end_at, timings = time.monotonic() + duration_s, []
-    while time.monotonic() < end_at:
-        timings.append(server.complete(1, _TOKENS_PER_REQUEST))
-    return 1000 * sum(t["predicted_n"] for t in timings) / sum(t["predicted_ms"] for t in timings)
-
-
-def _spread(speeds: tuple[float, ...]) -> str:
+def _spread(speeds: Sequence[float]) -> str:
     return f"{statistics.mean(speeds):.1f} ({min(speeds):.1f} to {max(speeds):.1f})"

@@ -322,7 +322,7 @@ def test_reading_takes_flat_memory(path):
     tracemalloc.start()
     try:
         assert sum(1 for _ in read_recording(path)) == 12_001
-        assert tracemalloc.get_traced_memory()[1] < 400_000  # keeping them would take 1.5 MB
+        assert tracemalloc.get_traced_memory()[1] < 400_000  # keeping them would take over 1 MB
     finally:
         tracemalloc.stop()
 
