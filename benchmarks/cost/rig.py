@@ -40,9 +40,11 @@ class Rig:
         with closing(Pane(own, command, (120, 40), self._nvml.env | homes)) as pane:
             yield pane
 
-    def show_gpus(self, servers: Sequence[LlamaServer], count: int = 1, *, busy: bool) -> None:
+    def show_gpus(
+        self, servers: Sequence[LlamaServer], count: int = 1, *, busy: bool, rx: float = 40e6
+    ) -> None:
         """The servers are dealt out among the cards."""
-        load = {"sm": 82, "mem": 85, "rx": 40e6, "tx": 9e6, "power_w": 150} if busy else {}
+        load = {"sm": 82, "mem": 85, "rx": rx, "tx": 9e6, "power_w": 150} if busy else {}
         holdings = ({server.pid: GIB for server in servers[n::count]} for n in range(count))
         self._nvml.show(*(SimulatedGpu(processes=held, **load) for held in holdings))
 

@@ -10,9 +10,10 @@ from benchmarks.cost.rig import ONE_CORE_SPARE, Rig, spilltop
 from tests.support.load import working
 
 WARM_UP_S = 8
-WORKING_S = 40
+WORKING_S = 60
 IDLE_S = 30
 SETTLING_S = 4
+STREAMING_BYTES_PER_S = 12e9
 MOST_RSS_MIB = 60
 MOST_WORKING_BYTES_PER_S = 6000
 MOST_IDLE_BYTES_PER_S = 300
@@ -27,6 +28,9 @@ def measure(rig: Rig, length: float) -> Result:
         with working(server, predict=200):
             time.sleep(WARM_UP_S)
             busy = costs(panes, WORKING_S * length)
+            rig.show_gpus([server], busy=True, rx=STREAMING_BYTES_PER_S)
+            time.sleep(SETTLING_S)
+            streaming = costs(panes, WORKING_S * length / 2)
         rig.show_gpus([server], busy=False)
         # llamastat's requests keep an idle server stirring, so it goes before the others' turn.
         idle = costs({"llamastat": panes["llamastat"]}, IDLE_S * length / 3)
@@ -35,7 +39,8 @@ def measure(rig: Rig, length: float) -> Result:
         idle |= costs(panes, IDLE_S * length)
     heading = ("", "CPU, working", "CPU, idle", "RSS", "Children's RSS")
     rows = [_row(name, busy[name], idle[name]) for name in commands]
-    return Result(table((*heading, "Output, working", "Output, idle"), rows), _targets(busy, idle))
+    details = table((*heading, "Output, working", "Output, idle"), rows)
+    return Result(details, _targets(busy, streaming, idle))
 
 
 def _row(name: str, busy: Cost, idle: Cost) -> tuple[str, ...]:
@@ -50,7 +55,9 @@ def _row(name: str, busy: Cost, idle: Cost) -> tuple[str, ...]:
     )
 
 
-def _targets(busy: dict[str, Cost], idle: dict[str, Cost]) -> list[Target]:
+def _targets(
+    busy: dict[str, Cost], streaming: dict[str, Cost], idle: dict[str, Cost]
+) -> list[Target]:
     def cpu(subject: str, wanted: str, among: dict[str, Cost], rival: str) -> Target:
         ours, theirs = among["spilltop"].cpu_percent, among[rival].cpu_percent
         return Target(subject, wanted, f"{ours:.2f}% against {theirs:.2f}%", ours < theirs)
@@ -63,6 +70,7 @@ def _targets(busy: dict[str, Cost], idle: dict[str, Cost]) -> list[Target]:
     memory = f"{ours.rss_mib:.0f} MiB, and {ours.children_rss_mib:.0f} MiB for perf"
     return [
         cpu("CPU while working, perf included", "under llamastat's", busy, "llamastat"),
+        cpu("The same, with heavy PCIe traffic", "under llamastat's", streaming, "llamastat"),
         cpu("CPU while working, the aim", "under nvitop's", busy, "nvitop"),
         cpu("CPU while idle", "under nvitop's", idle, "nvitop"),
         Target("Memory", f"{MOST_RSS_MIB} MiB at most", memory, ours.rss_mib <= MOST_RSS_MIB),
