@@ -77,7 +77,7 @@ def _heat(rig: Rig, setting: Setting, races: int) -> Iterator[list[float]]:
         for _ in range(races):
             yield _race(twins)
         if monitor:
-            monitor.wait_for("HEALTHY", "hotspots · perf", timeout_s=0)  # or this proved nothing
+            monitor.wait_for("hotspots · perf", timeout_s=0)  # or this proved nothing
 
 
 def _race(twins: Sequence[LlamaServer]) -> list[float]:
