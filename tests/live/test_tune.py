@@ -81,7 +81,7 @@ def test_each_build_runs_the_settings_that_were_meant(models, tmp_path, build):
     assert (trial.prefill, trial.decode) == (*(tuple(r["samples_ts"]) for r in (prefill, decode)),)
     meant = {"n_batch": 128, "n_ubatch": 64, "n_threads": 1, "type_k": "q8_0", "n_prompt": 8}
     assert (meant | {"flash_attn": True, "use_mmap": True}).items() <= prefill.items()
-    assert prefill.get("n_cpu_moe") == 2 or "(0|1)" in prefill["tensor_buft_overrides"]
+    assert prefill.get("n_cpu_moe") == 2 or "([0-1])" in prefill["tensor_buft_overrides"]
     assert stages
 
 
