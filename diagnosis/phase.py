@@ -53,7 +53,7 @@ class PhaseDetector:
         if activity := _lifecycle(server, api, busy):
             self.timeline.mark(now - interval_s, activity.phase)
         elif api.pollable and api.state == "ready":
-            activity = self._reported(api, now)
+            activity = self._reported(api, busy, now)
         else:
             activity = self._inferred(server, gpus, busy, now)
             self.timeline.mark(now - interval_s, activity.phase)
@@ -68,12 +68,15 @@ class PhaseDetector:
             self._totals.add(poll.answered_at, poll.totals)
         self.timeline.mark(poll.answered_at, self._last_answer(poll.answered_at).phase)
 
-    def _reported(self, api: Api, now: float) -> Activity:
+    def _reported(self, api: Api, busy: bool | None, now: float) -> Activity:
         activity = self._last_answer(now)
         if api.pending_at is not None and self._is_held(now - api.pending_at):
             activity = self._behind_held_poll(activity, api, now)
             self._held_phases = {api.pending_at: activity.phase}
             self.timeline.mark(api.pending_at, activity.phase)
+        elif busy and self.poll is None:  # it was at work when we came, and has yet to answer
+            activity = Activity("unknown", busy=True)
+            self.timeline.mark(now, "unknown")
         elif not activity.busy and api.pending_at is None:
             self.timeline.mark(now, "idle")
         still = now - self._stirred_at >= STALLED_AFTER_S and not activity.decode_tokens_per_s

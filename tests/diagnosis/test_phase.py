@@ -85,6 +85,14 @@ def test_a_poll_that_is_held_up_is_a_prefill_with_its_elapsed_time():
     assert server.phase_elapsed_s == pytest.approx(17.8)
 
 
+def test_a_server_at_work_is_not_called_idle_before_its_first_answer():
+    script = Script()
+    assert script.tick(cpus=0).phase == "idle"
+    assert script.tick().phase == "unknown"
+    assert script.tick(pending_at=script.now + 0.9).phase == "unknown"
+    assert script.tick([busy(0, 0)]).phase == "prefill"
+
+
 @pytest.mark.parametrize(("clients", "phase"), [(1, "prefill"), (2, "mixed")])
 def test_the_clients_tell_a_prefill_beside_a_decode_from_one_after_it(clients, phase):
     script = Script()

@@ -37,6 +37,7 @@ def test_an_old_build_gives_the_right_phases_and_speed(
 ):
     server = serve("-m", models.dense, "-t", 1, "-c", 4096, "-np", 1, *flags, build=build)
     watcher, truth = watch("--pid", server.pid, *FAST), Truth(server)
+    watcher.until_server(phase="idle")
     answer = prefill_then_decode(truth)
     watcher.until_server(phase="idle")
     settled = truth.settled(watcher.frames)
@@ -47,6 +48,17 @@ def test_an_old_build_gives_the_right_phases_and_speed(
     error = truth.live_speed_error(answer, watcher.frames)
     print(f"wrong in {len(wrong)} of {len(settled)} frames; speed off by {error:+.1%}")
     assert abs(error) < 0.2  # on a busy host the true speed varies within the answer
+
+
+@pytest.mark.parametrize("build", [5649, 9222])
+def test_a_server_that_is_already_at_work_never_reads_as_idle(serve, watch, models, build):
+    server = serve("-m", models.dense, "-t", 1, "-c", 4096, "-np", 1, "--slots", build=build)
+    endless = {"prompt": "a", "n_predict": 4000, "ignore_eos": True, "stream": True}
+    with server.client.stream("POST", "/completion", json=endless):
+        watcher = watch("--pid", server.pid, "--interval", 0.1)
+        watcher.until_server(phase="decode")
+        phases = [seen["phase"] for frame in watcher.frames for seen in frame["servers"]]
+    assert "idle" not in phases, phases
 
 
 def test_with_neither_slots_nor_metrics_no_phase_or_speed_is_made_up(serve, watch, models):
