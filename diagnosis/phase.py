@@ -135,7 +135,7 @@ class PhaseDetector:
 def _lifecycle(server: Server, api: Api, busy: bool | None) -> Activity | None:
     if server.process and server.process.stopped:
         return Activity("stalled", "process")
-    if api.state == "loading" or (api.state in ("connecting", "sleeping") and busy):
+    if api.state == "loading" or (busy and (api.state == "sleeping" or api.has_no_socket)):
         return Activity("loading", "health")
     if api.state == "connecting":
         return Activity("unknown")

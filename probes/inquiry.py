@@ -41,6 +41,7 @@ class Known:
     image: Image | None = None
     model: Model | None = None
     statuses: tuple[SourceStatus, ...] = ()
+    has_no_socket: bool = False
 
 
 class Inquiry:
@@ -75,7 +76,15 @@ class Inquiry:
             hung = self._status(Unavailable("stale", f"no answer for {held_s:.0f} s"))
             known = replace(known, statuses=(hung, *known.statuses[1:]))
         clients = self._count_clients(pending_at) if pending_at and held_s > HELD_POLL_S else None
-        return known, Api(known.state, known.props, polls, pending_at, clients, known.pollable)
+        return known, Api(
+            known.state,
+            known.props,
+            polls,
+            pending_at,
+            clients,
+            known.pollable,
+            known.has_no_socket,
+        )
 
     def close(self) -> None:
         self._closed.set()
@@ -119,9 +128,10 @@ class Inquiry:
         endpoint = self._remote or self._found.kind.endpoint(self._found.launch)
         if endpoint is None:
             waiting = self._status(Unavailable("waiting", "the server does not listen yet"))
-            self.known = replace(self.known, statuses=(waiting,))
+            starting = self.known.state == "connecting"  # and not shutting down
+            self.known = replace(self.known, statuses=(waiting,), has_no_socket=starting)
             return None
-        self.known = replace(self.known, endpoint=endpoint)
+        self.known = replace(self.known, endpoint=endpoint, has_no_socket=False)
         http = Http(endpoint, self._key, local=self._remote is None)
         self._conversation = self._converse(http, self._found.launch)
         return self._conversation

@@ -23,7 +23,8 @@ class Onlooker:
 
     def read(self) -> tuple[Known, Api | None]:
         known = self._looks.newest or self._first
-        return known, None if known.state == "ready" else Api(known.state)
+        api = Api(known.state, has_no_socket=known.has_no_socket)
+        return known, None if known.state == "ready" else api
 
     def close(self) -> None:
         self._looks.close()
@@ -40,6 +41,7 @@ class Onlooker:
             image=contents.image,
             model=contents.model,
             statuses=contents.statuses,
+            has_no_socket=state == "connecting",
         )
 
     def _find_socket(self) -> None:

@@ -73,3 +73,5 @@ class Api(Struct, frozen=True):
     """Connections besides ours, counted only while a poll is held up."""
     pollable: bool = False
     """Whether polls can be expected while the server works."""
+    has_no_socket: bool = False
+    """It was looked for. Some servers listen only once they have loaded."""

@@ -175,6 +175,11 @@ def test_the_servers_own_state_comes_first(state, cpus, phase):
     assert Script().tick(state=state, cpus=cpus).phase == phase
 
 
+@pytest.mark.parametrize(("has_no_socket", "phase"), [(True, "loading"), (False, "unknown")])
+def test_a_busy_server_that_has_not_answered_is_loading_if_it_does_not_listen(has_no_socket, phase):
+    assert Script().tick(state="connecting", has_no_socket=has_no_socket).phase == phase
+
+
 def test_ollamas_writes_are_its_tokens():
     script = Script("ollama", pollable=False)
     assert script.tick(writes=3).phase == "prefill"

@@ -51,14 +51,16 @@ def test_an_old_build_gives_the_right_phases_and_speed(
 
 
 @pytest.mark.parametrize("build", [5649, 9222])
-def test_a_server_that_is_already_at_work_never_reads_as_idle(serve, watch, models, build):
+def test_a_server_that_is_already_at_work_never_reads_as_idle_or_loading(
+    serve, watch, models, build
+):
     server = serve("-m", models.dense, "-t", 1, "-c", 4096, "-np", 1, "--slots", build=build)
     endless = {"prompt": "a", "n_predict": 4000, "ignore_eos": True, "stream": True}
     with server.client.stream("POST", "/completion", json=endless):
-        watcher = watch("--pid", server.pid, "--interval", 0.1)
+        watcher = watch("--pid", server.pid, *FAST)
         watcher.until_server(phase="decode")
         phases = [seen["phase"] for frame in watcher.frames for seen in frame["servers"]]
-    assert "idle" not in phases, phases
+    assert not {"idle", "loading"} & set(phases), phases
 
 
 def test_with_neither_slots_nor_metrics_no_phase_or_speed_is_made_up(serve, watch, models):
