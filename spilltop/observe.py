@@ -19,6 +19,7 @@ from spilltop.probes.endpoint import Endpoint, parse_url
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.recording import Recorder, RecordingError
 from spilltop.probes.sampler import Sampler
+from spilltop.relay import on_own_thread
 
 FINDING_IDS = sorted([OOM_KILLED, *(rule.id for rule in RULES)])
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 60
@@ -28,8 +29,13 @@ class Observer:
     def __init__(self, sampler: Sampler, ignored: list[str], recorder: Recorder | None) -> None:
         self._sampler, self._ignored, self._recorder = sampler, ignored, recorder
 
-    def frames(self, on_sample: Callable[[Sample], None] | None = None) -> Iterator[Frame]:
-        """One for each tick, without end."""
+    def frames(self) -> Iterator[Frame]:
+        """One for each tick, without end. A signal may interrupt the wait for the next."""
+        return on_own_thread(self.frames_on_this_thread())
+
+    def frames_on_this_thread(
+        self, on_sample: Callable[[Sample], None] | None = None
+    ) -> Iterator[Frame]:
         diagnosis = Diagnosis(self._ignored)
         for sample in self._sampler.samples():
             if self._recorder:

@@ -14,7 +14,7 @@ def run(args: argparse.Namespace) -> int:
     with observe.observe(args) as observer:
         if screen.has_terminal():
             rewind = RewindBuffer()
-            screen.show(observer.frames(rewind.add), rewind=rewind)
+            screen.show(observer.frames_on_this_thread(rewind.add), rewind=rewind)
         else:
             lines.print_frames(observer.frames(), as_json=False)
     return 0
