@@ -18,6 +18,7 @@ from spilltop.probes.gguf import read_model
 from spilltop.probes.http import Http
 from spilltop.probes.sampler import Sampler
 from spilltop.probes.servers import ollama_daemon
+from spilltop.probes.servers.ollama import LOOKUPS
 from spilltop.probes.target import RemoteTarget
 from tests.support.llama_server import free_port, random_prompt, wait_for
 from tests.support.ollama import Ollama, ollama_program
@@ -54,7 +55,7 @@ def follow_a_request(ollama, watcher):
 
 
 @pytest.mark.parametrize("new_engine", ["0", "1"])
-def test_a_runner_is_followed_from_load_to_unload_and_costs_the_log_three_lines(
+def test_a_runner_is_followed_from_load_to_unload_and_costs_the_log_a_few_lines(
     start_ollama, watch, models, new_engine
 ):
     ollama = start_ollama(env={"OLLAMA_NEW_ENGINE": new_engine, "OLLAMA_NUM_PARALLEL": "2"})
@@ -70,7 +71,8 @@ def test_a_runner_is_followed_from_load_to_unload_and_costs_the_log_three_lines(
     assert (runner["placement"]["gpu_layers"], runner["placement"]["total_layers"]) == (0, 31)
     assert runner["memory"]["claimed_gpu_share"] == 0
     follow_a_request(ollama, watcher)
-    assert ollama.logged_requests() - lines == 2 + 3  # this test's two, then the monitor's
+    monitors_lines = ollama.logged_requests() - lines - 2  # two are this test's
+    assert 3 <= monitors_lines <= 2 + LOOKUPS  # /api/version, /api/show, and /api/ps until it lists
 
     ollama.unload("dense")
     watcher.until_server(pid=ollama.pid, phase="sleeping")

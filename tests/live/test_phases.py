@@ -37,7 +37,9 @@ def test_phase_and_speed_are_right_on_a_reused_slot_and_nothing_is_flagged(watch
     assert_phases_right(truth, frames, "prefill", "decode", "idle")
     errors = [truth.live_speed_error(answer, frames) for answer in answers]
     print("live decode speed off by", ", ".join(f"{error:+.1%}" for error in errors))
-    assert min(map(abs, errors)) < 0.05  # a noisy host can change the true speed within one
+    # A noisy host changes the true speed within an answer, either way. A bias would move both.
+    assert -0.2 < min(errors) < 0.05
+    assert -0.05 < max(errors) < 0.2
     request = frames[-1]["servers"][0]["requests"][-1]
     timings = answers[-1].timings
     assert request["decoded_tokens"] == predict

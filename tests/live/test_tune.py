@@ -148,7 +148,10 @@ def test_an_interruption_keeps_the_results_and_leaves_no_benchmark(model, tmp_pa
     bench = wrapped(tmp_path, on_run(2, f'set -- "$@" {ENDLESS}'))
     options = ("--prompt-tokens", 256, "--reply-tokens", 1, "--threads", 1, "--vram", 0)
     with subprocess.Popen(
-        command(model, bench, *options), stdout=subprocess.PIPE, text=True
+        command(model, bench, *options),
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(ending, signal.SIG_DFL),  # a background job ignores SIGINT
     ) as run:
         try:
             wait_for(lambda: any("1000000" in words for words in running_on(model)), "run 2")
