@@ -4,12 +4,14 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec.structs import replace
 
-from spilltop.diagnosis.departures import Departures
-from spilltop.diagnosis.findings import ranked
-from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Frame, GpuFrame, ServerFrame, Verdict
-from spilltop.diagnosis.interval import Interval, interval_between
+from spilltop.diagnosis.activity.interval import Interval, interval_between
+from spilltop.diagnosis.frame import Frame, ServerFrame
+from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
+from spilltop.diagnosis.frame.machine import GpuFrame
 from spilltop.diagnosis.rules import RULES
-from spilltop.diagnosis.runs import Run, RunHistory
+from spilltop.diagnosis.rules.runner import ranked
+from spilltop.diagnosis.runs.history import Run, RunHistory
+from spilltop.diagnosis.runs.oom_kills import OomKills
 from spilltop.diagnosis.server import ServerDiagnosis
 from spilltop.diagnosis.verdict import NO_SERVER
 from spilltop.probes.readings.gpu import Gpu
@@ -25,7 +27,7 @@ class Diagnosis:
         self._servers: dict[_ServerKey, tuple[ServerDiagnosis, Run]] = {}
         self._machine: ServerDiagnosis | None = None
         self._history = RunHistory()
-        self._departures = Departures(ignored)
+        self._oom_kills = OomKills(ignored)
         self._previous: Sample | None = None
         self._began_at = 0.0
 
@@ -44,7 +46,7 @@ class Diagnosis:
         if not servers:
             verdict, found = self._diagnose_machine(interval)
             verdicts, findings = [verdict], list(found)
-        for finding, verdict in self._departures.update(self._previous, sample, servers):
+        for finding, verdict in self._oom_kills.update(self._previous, sample, servers):
             findings.insert(0, finding)
             verdicts.insert(0, verdict)
         self._previous = sample

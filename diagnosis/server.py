@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from spilltop.diagnosis.activity import INFERRED_SOURCES, Activity
-from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.findings import RAISE_AFTER_S, FindingBoard
-from spilltop.diagnosis.frame import Finding, ProfiledPhase, ServerFrame, WorkPhase
-from spilltop.diagnosis.hotspots import HotspotLedger
-from spilltop.diagnosis.identity import model_name, request_gaps
-from spilltop.diagnosis.interval import Interval, moment_between
+from spilltop.diagnosis.activity.interval import Interval, moment_between
+from spilltop.diagnosis.activity.moment import ENOUGH_S, Evidence, Moment
+from spilltop.diagnosis.activity.phase import PhaseDetector
+from spilltop.diagnosis.activity.rates import rate
+from spilltop.diagnosis.activity.state import INFERRED_SOURCES, Activity
+from spilltop.diagnosis.activity.timeline import worked_s
+from spilltop.diagnosis.frame import ServerFrame
+from spilltop.diagnosis.frame.finding import Finding
+from spilltop.diagnosis.frame.phase import ProfiledPhase, WorkPhase
+from spilltop.diagnosis.hotspots.profiles import HotspotTracker
 from spilltop.diagnosis.memory.footprint import FootprintTracker
-from spilltop.diagnosis.moment import ENOUGH_S, Evidence, Moment
-from spilltop.diagnosis.phase import PhaseDetector
-from spilltop.diagnosis.rates import rate
 from spilltop.diagnosis.rules.base import Rule
-from spilltop.diagnosis.runs import Run
-from spilltop.diagnosis.timeline import worked_s
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.runner import RAISE_AFTER_S, RuleRunner
+from spilltop.diagnosis.runs.history import Run
+from spilltop.diagnosis.runs.naming import model_name, request_gaps
 from spilltop.diagnosis.verdict import verdict
 from spilltop.probes.readings.api import Totals
 from spilltop.probes.readings.sample import Server
@@ -27,11 +29,11 @@ BRIEF_ENOUGH_S = 1.5
 
 class ServerDiagnosis:
     def __init__(self, rules: Sequence[Rule], now: float, *, brief: bool = False) -> None:
-        self._board = FindingBoard(rules, 0 if brief else RAISE_AFTER_S)
+        self._rules = RuleRunner(rules, 0 if brief else RAISE_AFTER_S)
         self._evidence = Evidence(BRIEF_ENOUGH_S if brief else ENOUGH_S)
         self._detector = PhaseDetector(now)
         self._footprints = FootprintTracker()
-        self._hotspots = HotspotLedger()
+        self._hotspots = HotspotTracker()
         self._previous: Server | None = None
         self._totals = Totals()
         self._worked_at: float | None = None
@@ -65,11 +67,11 @@ class ServerDiagnosis:
             now=moment,
             evidence=self._evidence,
             profiles=self._hotspots.profiles(self._tool),
-            requests=detector.ledger.requests,
+            requests=detector.tracker.requests,
             recent_tokens_per_s=self._speeds,
             loads=loads,
         )
-        findings = self._board.update(case, sample.wall_time, working=working)
+        findings = self._rules.update(case, sample.wall_time, working=working)
         return self._frame(case, activity, findings, sample.taken_at), findings
 
     def _frame(
@@ -89,7 +91,7 @@ class ServerDiagnosis:
         return ServerFrame(
             pid=launch.pid,
             kind=launch.kind,
-            verdict=verdict(case, findings, self._board, idle_s),
+            verdict=verdict(case, findings, self._rules, idle_s),
             program=launch.program,
             version=props.version,
             address=server.address,
@@ -99,7 +101,7 @@ class ServerDiagnosis:
             flags=launch.flags,
             context_tokens=footprint.settings.context_tokens,
             slots=footprint.settings.slots if footprint.placement or props.slots else None,
-            busy_slots=len(detector.ledger.active) if has_slots else self._totals.running,
+            busy_slots=len(detector.tracker.active) if has_slots else self._totals.running,
             queued_requests=self._totals.waiting,
             kv_used_share=self._totals.kv_used_share,
             preemptions_per_s=moment.preemptions_per_s,
@@ -150,7 +152,7 @@ class ServerDiagnosis:
         return moment, working
 
     def _note_speeds(self, activity: Activity) -> None:
-        latest = self._detector.ledger.requests[::-1]
+        latest = self._detector.tracker.requests[::-1]
         speeds: dict[WorkPhase, float | None] = {
             "prefill": activity.prefill_tokens_per_s
             or activity.ended_prefill_tokens_per_s

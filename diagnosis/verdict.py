@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.findings import FindingBoard
-from spilltop.diagnosis.frame import Finding, Verdict
+from spilltop.diagnosis.frame.finding import Finding, Verdict
+from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import GpuLoad, load_of, meters_of, shares_layers
+from spilltop.diagnosis.rules.runner import RuleRunner
 from spilltop.diagnosis.rules.workload import share_of
 from spilltop.diagnosis.text import size, speed, throughput
 
@@ -28,7 +28,7 @@ NO_SERVER = Verdict(
 
 
 def verdict(
-    case: Case, findings: Sequence[Finding], board: FindingBoard, idle_s: float | None
+    case: Case, findings: Sequence[Finding], runner: RuleRunner, idle_s: float | None
 ) -> Verdict:
     bound = _bound(case)
     cause = findings[0] if findings else None
@@ -38,10 +38,10 @@ def verdict(
     elif cause is None or (cause.severity == "info" and cause.id != "partial-offload"):
         chosen = bound or _no_work_yet(case)
     else:
-        chosen = verdict_of(cause, board.label(cause))
+        chosen = verdict_of(cause, runner.label(cause))
         if bound and cause.severity == "info":
             chosen = replace(chosen, evidence=(*chosen.evidence, bound.title))
-    return replace(chosen, age_s=idle_s, checked=board.checked, unchecked=board.unchecked)
+    return replace(chosen, age_s=idle_s, checked=runner.checked, unchecked=runner.unchecked)
 
 
 def verdict_of(finding: Finding, label: str) -> Verdict:

@@ -8,8 +8,8 @@ import struct
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from spilltop.probes.files import as_text
 from spilltop.probes.readings.model import MAX_BLOCKS, MAX_TENSORS, Model, Scalar, Tensor
+from spilltop.probes.runtime.files import as_text
 
 # Each limit is several times what the largest published model needs.
 MAX_HEADER_BYTES = 256 << 20

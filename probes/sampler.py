@@ -7,16 +7,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spilltop.probes.background import Background
+from spilltop.probes.discovery.target import Target
 from spilltop.probes.gpu import GpuProbe
+from spilltop.probes.polling.server import ServerProbe
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.sample import Sample, Server
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Host
-from spilltop.probes.server import ServerProbe
+from spilltop.probes.runtime.background import Background
 from spilltop.probes.system.host import HostProbe, pressure_status
 from spilltop.probes.system.neighbours import NeighbourSurvey
-from spilltop.probes.target import Target
 
 SCAN_PERIOD_S = 1.0
 FIRST_READINGS_S = 0.25  # worth waiting for, so that the first Frame is not an empty one

@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager
 import msgspec
 import psutil
 
+from spilltop.probes.discovery.target import by_pid
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.recording import Recorder
 from spilltop.probes.sampler import Sampler
-from spilltop.probes.target import by_pid
+from spilltop.probes.saved.recording import Recorder
 from tests.support.llama_server import free_port, wait_for
 
 _CGROUP = re.compile(r'"(/sys/fs/cgroup/\w+)?/[^"]*?spilltop-test-\w+')

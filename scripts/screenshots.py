@@ -11,7 +11,7 @@ from scripts.terminal_image import save
 from spilltop import screen
 from spilltop.commands.demo import RECORDING
 from spilltop.diagnosis.engine import Diagnosis
-from spilltop.probes.recording import read_recording
+from spilltop.probes.saved.recording import read_recording
 from tests.support.programs import ROOT
 from tests.support.tmux import Pane
 

@@ -9,16 +9,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spilltop.diagnosis.departures import OOM_KILLED
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.rules import RULES
+from spilltop.diagnosis.runs.oom_kills import OOM_KILLED
 from spilltop.errors import UsageError
-from spilltop.probes import target
-from spilltop.probes.endpoint import Endpoint, parse_url
+from spilltop.probes.discovery import target
+from spilltop.probes.discovery.endpoint import Endpoint, parse_url
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.recording import Recorder, RecordingError
 from spilltop.probes.sampler import Sampler
+from spilltop.probes.saved.recording import Recorder, RecordingError
 from spilltop.relay import on_own_thread
 
 FINDING_IDS = sorted([OOM_KILLED, *(rule.id for rule in RULES)])

@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from spilltop.diagnosis.frame import Frame
-from spilltop.probes.recording import RecordingError, RewindBuffer
+from spilltop.probes.saved.recording import RecordingError, RewindBuffer
 
 
 def has_terminal() -> bool:
@@ -27,7 +27,7 @@ def show(frames: Iterator[Frame], banner: str = "", rewind: RewindBuffer | None 
 
 
 def _write_report(frame: Frame, path: Path) -> None:
-    from spilltop.markdown import report
+    from spilltop.output.markdown import report
 
     with path.open("x", encoding="utf-8") as file:
         file.write(report(frame))

@@ -14,13 +14,13 @@ from textual.app import App, ComposeResult
 
 from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.text import duration
-from spilltop.tui.calm import worth_drawing
-from spilltop.tui.canvas import Canvas
-from spilltop.tui.charset import speaks_unicode
-from spilltop.tui.history import GAP_INTERVALS
+from spilltop.tui.drawing.canvas import Canvas
+from spilltop.tui.drawing.charset import speaks_unicode
+from spilltop.tui.driver import Terminal
 from spilltop.tui.layout import Captions, screen_rows
-from spilltop.tui.terminal import Terminal
-from spilltop.tui.viewer import Viewer
+from spilltop.tui.playback.history import GAP_INTERVALS
+from spilltop.tui.playback.redraw import worth_drawing
+from spilltop.tui.playback.viewer import Viewer
 
 _NOTICE_S = 15
 _SILENCE_CHECK_S = 2

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from spilltop.tui.inks import ACCENT, FAINT, STRONG
+from spilltop.tui.drawing.rows import GAP, MARGIN, Row, join, rule, wrap
+from spilltop.tui.drawing.styles import ACCENT, FAINT, STRONG
 from spilltop.tui.overview import overview
 from spilltop.tui.panels.header import header
 from spilltop.tui.panels.verdict import verdict_panel
-from spilltop.tui.rows import GAP, MARGIN, Row, join, rule, wrap
+from spilltop.tui.playback.viewer import Viewer
 from spilltop.tui.scene import Scene
-from spilltop.tui.viewer import Viewer
-from spilltop.tui.views.dmon import dmon_page
-from spilltop.tui.views.evidence import episode_page, evidence_page
-from spilltop.tui.views.findings import findings_page
-from spilltop.tui.views.help import help_page
-from spilltop.tui.views.hotspots import hotspots_page
-from spilltop.tui.views.page import Page
-from spilltop.tui.views.requests import requests_page
-from spilltop.tui.views.sources import sources_page
+from spilltop.tui.screens.dmon import dmon_page
+from spilltop.tui.screens.evidence import episode_page, evidence_page
+from spilltop.tui.screens.findings import findings_page
+from spilltop.tui.screens.help import help_page
+from spilltop.tui.screens.hotspots import hotspots_page
+from spilltop.tui.screens.page import Page
+from spilltop.tui.screens.requests import requests_page
+from spilltop.tui.screens.sources import sources_page
 
 _PAGES: dict[str, Callable[[Scene, int], Page]] = {
     "help": help_page,

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
+from spilltop.tui.drawing.rows import Row, beside
 from spilltop.tui.panels.comparison import comparison_panel
 from spilltop.tui.panels.gpus import gpu_panel
 from spilltop.tui.panels.hotspots import hotspot_panel
 from spilltop.tui.panels.lanes import PRECEDENCE
 from spilltop.tui.panels.memory import memory_panel
 from spilltop.tui.panels.timeline import Timeline
-from spilltop.tui.rows import Row, beside
 from spilltop.tui.scene import Scene
 
 Panel = Callable[[Scene, int, int], list[Row]]

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from spilltop.diagnosis.frame import Finding, Frame, GpuFrame, ServerFrame, Verdict
-from spilltop.tui.history import History
+from spilltop.diagnosis.frame import Frame, ServerFrame
+from spilltop.diagnosis.frame.finding import Finding, Verdict
+from spilltop.diagnosis.frame.machine import GpuFrame
+from spilltop.tui.playback.history import History
 
 
 @dataclass(frozen=True)

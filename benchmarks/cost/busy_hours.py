@@ -12,7 +12,7 @@ from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.text import MIB
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.recording import RewindBuffer
+from spilltop.probes.saved.recording import RewindBuffer
 from tests.support.busy_samples import busy_samples
 
 REQUEST_S = 20

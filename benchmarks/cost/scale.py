@@ -12,7 +12,7 @@ from benchmarks.cost.meter import Cost, costs
 from benchmarks.cost.results import Result, Target, table
 from benchmarks.cost.rig import Rig, spilltop
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.recording import read_recording
+from spilltop.probes.saved.recording import read_recording
 from tests.support.llama_server import wait_for
 from tests.support.load import working
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from spilltop.diagnosis.frame import Usage
+from spilltop.diagnosis.frame.memory import Usage
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES, Settings
 from spilltop.diagnosis.memory.shape import Layer, Shape
 from spilltop.diagnosis.memory.split import Split

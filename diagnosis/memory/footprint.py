@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from msgspec.structs import replace as replace_fields
 
-from spilltop.diagnosis.frame import Memory, Placement, Usage
+from spilltop.diagnosis.activity.rates import total
+from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
 from spilltop.diagnosis.memory import devices
 from spilltop.diagnosis.memory.budget import Budget, active_bytes, budget_of
 from spilltop.diagnosis.memory.devices import Holding
@@ -15,7 +16,6 @@ from spilltop.diagnosis.memory.room import Room, room_around, room_before_loadin
 from spilltop.diagnosis.memory.settings import Settings, settings_of
 from spilltop.diagnosis.memory.shape import Shape, shape_of
 from spilltop.diagnosis.memory.split import Split
-from spilltop.diagnosis.rates import total
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.log import Load

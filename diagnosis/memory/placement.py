@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from spilltop.diagnosis.frame import Placement, PlacementSource
+from spilltop.diagnosis.frame.memory import Placement, PlacementSource
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.devices import DRIVER_BYTES
 from spilltop.diagnosis.memory.mapping import Mapping

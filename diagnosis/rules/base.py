@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.frame import Severity
+from spilltop.diagnosis.frame.finding import Severity
+from spilltop.diagnosis.rules.case import Case
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.lookalikes import IDLE_MEMORY_CLOCKS_MHZ
-from spilltop.diagnosis.moment import Window
+from spilltop.diagnosis.activity.moment import Window
+from spilltop.diagnosis.activity.non_inference import IDLE_MEMORY_CLOCKS_MHZ
+from spilltop.diagnosis.rules.case import Case
 from spilltop.probes.readings.gpu import Card, Gpu
 
 UNHINDERED_SM_PERCENT = 80  # Beside GPUs this busy, a faster CPU has little to add.

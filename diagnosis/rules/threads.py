@@ -1,6 +1,6 @@
 """What the rules about CPU threads share."""
 
-from spilltop.diagnosis.case import Case
+from spilltop.diagnosis.rules.case import Case
 
 
 def busy_threads(case: Case) -> int | None:

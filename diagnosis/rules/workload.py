@@ -2,9 +2,10 @@
 
 import re
 
-from spilltop.diagnosis.case import Case
-from spilltop.diagnosis.frame import PhaseProfile, Request, SymbolClass
-from spilltop.diagnosis.moment import WINDOW_S
+from spilltop.diagnosis.activity.moment import WINDOW_S
+from spilltop.diagnosis.frame.cpu import PhaseProfile, SymbolClass
+from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.rules.case import Case
 
 FEWEST_SAMPLES = 30
 COMPUTING: tuple[SymbolClass, ...] = ("weights", "attention")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spilltop.probes.background import Background
 from spilltop.probes.gpu.backend import Backend, Interest, Report
 from spilltop.probes.gpu.drm import DrmBackend
 from spilltop.probes.gpu.jetson import JetsonBackend
 from spilltop.probes.gpu.nvidia import NvidiaBackend
 from spilltop.probes.readings.gpu import Gpu, GpuState, GpuSurvey
 from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.runtime.background import Background
 
 # Drivers average their meters over up to a second, and stall for 0.1 s when a context opens.
 _SHORTEST_PERIOD_S = 0.5

@@ -6,9 +6,9 @@ from typing import Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spilltop.probes.files import read_counters, read_text
 from spilltop.probes.readings.gpu import DriverProblem, Gpu
 from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.runtime.files import read_counters, read_text
 
 
 class Interest(Struct, frozen=True):

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from spilltop.probes.files import read_int, read_text
 from spilltop.probes.gpu.backend import Interest, Report, scaled, with_system_memory
 from spilltop.probes.readings.gpu import Card, Gpu
 from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.runtime.files import read_int, read_text
 
 # The device's place changes between JetPack releases.
 _DEVICES = ("platform/gpu.0", "gpu.0", "platform/bus@0/gpu.0", "platform/bus@0/17000000.gpu")

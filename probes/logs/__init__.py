@@ -6,14 +6,14 @@ from collections import deque
 from contextlib import closing
 from pathlib import Path
 
-from spilltop.probes.background import drain
 from spilltop.probes.logs.feed import Feed
 from spilltop.probes.logs.origin import open_feed, port_of
 from spilltop.probes.logs.parser import LogParser
-from spilltop.probes.privilege import rerun_as_root
 from spilltop.probes.readings.log import Load, Log, LoggedRequest
 from spilltop.probes.readings.source import SourceStatus
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.background import drain
+from spilltop.probes.runtime.privilege import rerun_as_root
+from spilltop.probes.runtime.unavailable import Unavailable
 
 POLL_EVERY_S = 1.0
 FIRST_RETRY_S = 1.0

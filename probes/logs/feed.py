@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from spilltop.probes.files import read_counters
+from spilltop.probes.runtime.files import read_counters
 
 
 class Feed(Protocol):

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 from spilltop.probes.logs.feed import written_bytes
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.unavailable import Unavailable
 
 SEARCHED_BYTES = 64 << 20
 """How far from the end the latest load is looked for."""

@@ -4,9 +4,9 @@ import shutil
 import time
 from collections.abc import Sequence
 
-from spilltop.probes.children import Child, output_of
-from spilltop.probes.privilege import is_root, rerun_as_root
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.children import Child, output_of
+from spilltop.probes.runtime.privilege import is_root, rerun_as_root
+from spilltop.probes.runtime.unavailable import Unavailable
 
 LOAD_WINDOW_S = 900
 """Of a backlog that may span months, only the process's first minutes are read."""

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import psutil
 
-from spilltop.probes.files import as_text, list_names, read_counters, read_link, read_text
 from spilltop.probes.logs.feed import Feed
 from spilltop.probes.logs.file import FileFeed
 from spilltop.probes.logs.journal import JournalFeed
 from spilltop.probes.logs.tmux import PaneFeed, find_pane
-from spilltop.probes.privilege import rerun_as_root
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.files import as_text, list_names, read_counters, read_link, read_text
+from spilltop.probes.runtime.privilege import rerun_as_root
+from spilltop.probes.runtime.unavailable import Unavailable
 
 _STDOUT, _STDERR, _FIRST_FILE = 1, 2, 3
 _RELAYING_MANAGERS = ("ollama", "llama-server", "llama", "llama-swap")

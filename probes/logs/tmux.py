@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from spilltop.probes.children import output_of
 from spilltop.probes.logs.feed import written_bytes
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.children import output_of
+from spilltop.probes.runtime.unavailable import Unavailable
 
 CAPTURE_EVERY_S = 2.0
 """At most, and only when the server has written something."""

@@ -6,14 +6,14 @@ from collections import deque
 from contextlib import closing
 from typing import Literal
 
-from spilltop.probes.background import drain
-from spilltop.probes.privilege import rerun_as_root
 from spilltop.probes.profilers.perf import Perf
 from spilltop.probes.profilers.py_spy import PySpy
 from spilltop.probes.profilers.tool import Tool
 from spilltop.probes.readings.profile import HardwareCounters, Hit, Profile
 from spilltop.probes.readings.source import SourceState, SourceStatus
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.background import drain
+from spilltop.probes.runtime.privilege import rerun_as_root
+from spilltop.probes.runtime.unavailable import Unavailable
 
 COLLECT_EVERY_S = 0.45  # twice in each tick: every collection wakes two more processes
 LINGER_S = 2.5

@@ -11,7 +11,6 @@ from functools import lru_cache
 
 import psutil
 
-from spilltop.probes.children import Child
 from spilltop.probes.profilers.perf_setup import (
     ENVIRONMENT,
     explain_exit,
@@ -21,7 +20,8 @@ from spilltop.probes.profilers.perf_setup import (
 from spilltop.probes.profilers.perf_stat import PerfStat, has_hardware_counters
 from spilltop.probes.profilers.tool import LONGEST_NAME
 from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, HardwareCounters, Hit
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.children import Child
+from spilltop.probes.runtime.unavailable import Unavailable
 
 # For each busy thread. Odd rates do not fall into step with periodic work.
 FASTEST_HZ = 49

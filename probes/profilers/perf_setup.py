@@ -5,11 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
-from spilltop.probes.children import output_of
-from spilltop.probes.files import read_int, read_link, read_text
-from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
 from spilltop.probes.profilers.tool import stopped
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.children import output_of
+from spilltop.probes.runtime.files import read_int, read_link, read_text
+from spilltop.probes.runtime.privilege import belongs_to_another_user, is_root, rerun_as_root
+from spilltop.probes.runtime.unavailable import Unavailable
 
 ENVIRONMENT = {"LC_ALL": "C", "PERF_CONFIG": "/dev/null", "DEBUGINFOD_URLS": ""}
 """The user's settings could change the output, or send perf to the network for symbols."""

@@ -5,10 +5,10 @@ import signal
 from collections import Counter
 from pathlib import Path
 
-from spilltop.probes.children import Child
-from spilltop.probes.files import list_names
 from spilltop.probes.profilers.perf_setup import ENVIRONMENT
 from spilltop.probes.readings.profile import HardwareCounters
+from spilltop.probes.runtime.children import Child
+from spilltop.probes.runtime.files import list_names
 
 EVENT_SOURCES = Path("/sys/bus/event_source/devices")
 FIELDS = {

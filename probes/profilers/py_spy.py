@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from spilltop.probes.children import Child
-from spilltop.probes.files import read_int
-from spilltop.probes.privilege import belongs_to_another_user, is_root, rerun_as_root
 from spilltop.probes.profilers.tool import LONGEST_NAME, stopped
 from spilltop.probes.readings.profile import HardwareCounters, Hit
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.children import Child
+from spilltop.probes.runtime.files import read_int
+from spilltop.probes.runtime.privilege import belongs_to_another_user, is_root, rerun_as_root
+from spilltop.probes.runtime.unavailable import Unavailable
 
 SPELL_S = 2
 OVERDUE_S = 20.0

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from spilltop.probes.readings.profile import HardwareCounters, Hit
-from spilltop.probes.unavailable import Unavailable
+from spilltop.probes.runtime.unavailable import Unavailable
 
 LONGEST_NAME = 200
 """Symbols are cut here: a C++ template's name can run to kilobytes."""

@@ -6,8 +6,8 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
-from spilltop.probes.endpoint import Endpoint, find_endpoint
-from spilltop.probes.http import Http
+from spilltop.probes.discovery.endpoint import Endpoint, find_endpoint
+from spilltop.probes.polling.http import Http
 from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
 from spilltop.probes.readings.model import Model
 from spilltop.probes.readings.sample import Kind, Launch
@@ -53,7 +53,7 @@ class Work(NamedTuple):
         return running or any(slot.busy for slot in self.slots or ())
 
 
-class Conversation:
+class Client:
     """What is asked of one server. Its methods may block, and raise Unavailable."""
 
     pollable = False
@@ -90,7 +90,7 @@ class ServerKind:
     recognises: Callable[[Candidate], bool]
     flags: Callable[[Candidate], dict[str, str]]
     """Under llama-server's long names. Only settings: never a key or a prompt."""
-    converse: Callable[[Http, Launch], Conversation] | None = None
+    new_client: Callable[[Http, Launch], Client] | None = None
     """None for a server that must never be asked anything."""
     answers: Callable[[Http], bool] | None = None
     """Whether a server known only by its URL is of this kind."""

@@ -5,17 +5,17 @@ import time
 
 from msgspec import Struct
 
-from spilltop.probes.endpoint import find_listener
-from spilltop.probes.files import read_counters
-from spilltop.probes.http import Http
+from spilltop.probes.discovery.endpoint import find_listener
+from spilltop.probes.polling.http import Http
 from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceState, SourceStatus
-from spilltop.probes.servers.base import Candidate, Conversation, Count, ServerKind, Work
+from spilltop.probes.runtime.files import read_counters
+from spilltop.probes.runtime.unavailable import Unavailable
+from spilltop.probes.servers.base import Candidate, Client, Count, ServerKind, Work
 from spilltop.probes.servers.exposition import read_metrics, whole
 from spilltop.probes.servers.llama_flags import parse_flags
 from spilltop.probes.system.image import read_image
-from spilltop.probes.unavailable import Unavailable
 
 DEFAULT_PORTS = (8080, 9931)
 LONGEST_BATCH_S = 1800.0  # older builds answer between batches, however long one takes
@@ -72,7 +72,7 @@ class _Slot(Struct):
     speculative: bool = False
 
 
-class LlamaConversation(Conversation):
+class LlamaClient(Client):
     def __init__(self, http: Http, launch: Launch) -> None:
         super().__init__(http, launch)
         self.pollable = True
@@ -223,4 +223,4 @@ def _answers(http: Http) -> bool:
     return any(mark in body for mark in marks)
 
 
-KIND = ServerKind("llama.cpp", _recognises, _flags, LlamaConversation, _answers, DEFAULT_PORTS)
+KIND = ServerKind("llama.cpp", _recognises, _flags, LlamaClient, _answers, DEFAULT_PORTS)

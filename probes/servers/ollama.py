@@ -10,20 +10,20 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from spilltop.probes.endpoint import Endpoint, find_endpoint
-from spilltop.probes.http import Http
-from spilltop.probes.privilege import rerun_as_root
+from spilltop.probes.discovery.endpoint import Endpoint, find_endpoint
+from spilltop.probes.polling.http import Http
 from spilltop.probes.readings.api import ApiState, Claim, Props
 from spilltop.probes.readings.model import Model
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.runtime.privilege import rerun_as_root
+from spilltop.probes.runtime.unavailable import Unavailable
 from spilltop.probes.servers import ollama_daemon as daemon
-from spilltop.probes.servers.base import Candidate, Conversation, ServerKind, Work, options_in
-from spilltop.probes.servers.llama_cpp import LlamaConversation
+from spilltop.probes.servers.base import Candidate, Client, ServerKind, Work, options_in
+from spilltop.probes.servers.llama_cpp import LlamaClient
 from spilltop.probes.servers.llama_flags import parse_flags
 from spilltop.probes.system.image import open_files
 from spilltop.probes.system.sockets import listeners
-from spilltop.probes.unavailable import Unavailable
 
 DEFAULT_PORT = 11434
 LOOKUPS = 4  # the daemon may list a model a moment after its runner is ready
@@ -35,13 +35,13 @@ class _Health(Struct):
     status: int | str
 
 
-class _GoRunner(Conversation):
+class _GoRunner(Client):
     def describe(self) -> tuple[ApiState, Props]:
         serving = self.http.get("/health").json(_Health).status in _SERVING
         return "ready" if serving else "loading", Props()
 
 
-class DaemonConversation(Conversation):
+class DaemonClient(Client):
     """With a daemon whose runners cannot be seen. It tells of one model: the latest used."""
 
     def __init__(self, http: Http, launch: Launch) -> None:
@@ -100,12 +100,12 @@ class DaemonConversation(Conversation):
         )
 
 
-class RunnerConversation(DaemonConversation):
+class RunnerClient(DaemonClient):
     """With one runner. The daemon is asked once, when the load has ended."""
 
     def __init__(self, http: Http, launch: Launch) -> None:
         super().__init__(http, launch)
-        self._runner: Conversation | None = None
+        self._runner: Client | None = None
         self._out_of_reach: Unavailable | None = None
         self._lookups_left = LOOKUPS
 
@@ -152,8 +152,8 @@ class RunnerConversation(DaemonConversation):
                 return "ready", Props()
             if endpoint is None:
                 return "loading", Props()
-            converse = LlamaConversation if self.launch.is_llama_server else _GoRunner
-            self._runner = converse(Http(endpoint), self.launch)
+            new_client = LlamaClient if self.launch.is_llama_server else _GoRunner
+            self._runner = new_client(Http(endpoint), self.launch)
         return self._runner.describe()
 
     def _is_watched(self, loaded: daemon.Loaded) -> bool:
@@ -241,15 +241,15 @@ def _locate(launch: Launch) -> Endpoint | None:
     return endpoint
 
 
-def _converse(http: Http, launch: Launch) -> Conversation:
-    return (RunnerConversation if launch.pid else DaemonConversation)(http, launch)
+def _new_client(http: Http, launch: Launch) -> Client:
+    return (RunnerClient if launch.pid else DaemonClient)(http, launch)
 
 
 KIND = ServerKind(
     "ollama",
     _recognises,
     _flags,
-    _converse,
+    _new_client,
     answers=lambda http: http.get("/api/ps").body.startswith(b'{"models":'),
     default_ports=(DEFAULT_PORT,),
     is_manager=_holds_no_model,

@@ -6,7 +6,7 @@ import re
 import msgspec
 from msgspec import Raw, Struct
 
-from spilltop.probes.http import Http
+from spilltop.probes.polling.http import Http
 from spilltop.probes.readings.model import MAX_BLOCKS, MAX_TENSORS, Model, Scalar, Tensor
 from spilltop.probes.servers.base import Count
 

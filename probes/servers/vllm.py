@@ -4,13 +4,14 @@ import re
 
 from msgspec import Struct
 
-from spilltop.probes.http import Http
+from spilltop.probes.polling.http import Http
 from spilltop.probes.readings.api import ApiState, Props, Totals
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.runtime.unavailable import Unavailable
 from spilltop.probes.servers.base import (
     Candidate,
-    Conversation,
+    Client,
     Count,
     ServerKind,
     Work,
@@ -18,7 +19,6 @@ from spilltop.probes.servers.base import (
 )
 from spilltop.probes.servers.exposition import read_metrics, whole
 from spilltop.probes.servers.llama_flags import MAX_VALUE_CHARACTERS
-from spilltop.probes.unavailable import Unavailable
 
 _RUNNING = "vllm:num_requests_running"
 _WAITING = "vllm:num_requests_waiting"
@@ -60,7 +60,7 @@ class _Version(Struct):
     version: str
 
 
-class VllmConversation(Conversation):
+class VllmClient(Client):
     pollable = True
     poll_period_s = 1.0  # each poll is a line in its access log
 
@@ -139,7 +139,7 @@ KIND = ServerKind(
     "vllm",
     lambda candidate: _arguments(candidate) is not None,
     _flags,
-    VllmConversation,
+    VllmClient,
     answers=lambda http: b"\nvllm:" in http.get("/metrics").body,
     default_ports=(8000,),
     has_workers=True,

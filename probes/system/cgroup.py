@@ -4,8 +4,8 @@ import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from spilltop.probes.files import read_bytes, read_counters, read_int, read_text, to_int
 from spilltop.probes.readings.system import Cgroup, CpuQuota, MemoryLimit, Paging
+from spilltop.probes.runtime.files import read_bytes, read_counters, read_int, read_text, to_int
 from spilltop.probes.system.pressure import read_pressure
 from spilltop.probes.system.units import pages_in_bytes
 

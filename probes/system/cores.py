@@ -3,8 +3,8 @@
 import re
 from functools import lru_cache
 
-from spilltop.probes.files import list_names, read_int, read_text
 from spilltop.probes.readings.system import Cores
+from spilltop.probes.runtime.files import list_names, read_int, read_text
 
 MAX_CPUS = 8192
 # Arm's little cores have under half the capacity of the big ones; favoured cores differ by less.

@@ -5,9 +5,9 @@ import re
 
 import psutil
 
-from spilltop.probes.files import read_counters, read_text, to_int
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Host, Paging, Processor
+from spilltop.probes.runtime.files import read_counters, read_text, to_int
 from spilltop.probes.system.pressure import read_pressure
 from spilltop.probes.system.units import PAGE_BYTES, TICKS_PER_S, pages_in_bytes
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from spilltop.probes.files import list_names, read_bytes, read_link
 from spilltop.probes.readings.model import Image, MappedRange
+from spilltop.probes.runtime.files import list_names, read_bytes, read_link
 
 _MAPPING = re.compile(
     r"^([0-9a-f]{1,16})-([0-9a-f]{1,16}) \S+ ([0-9a-f]{1,16}) \S+ \d+ +(/.*?)(?: \(deleted\))?$",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from spilltop.probes.files import read_counters, read_text
+from spilltop.probes.runtime.files import read_counters, read_text
 from spilltop.probes.system.sockets import parse_address
 
 _CLONE_NEWNET = 0x40000000

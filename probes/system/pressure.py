@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import get_args
 
-from spilltop.probes.files import read_text
 from spilltop.probes.readings.system import Resource, Stall
+from spilltop.probes.runtime.files import read_text
 
 _RESOURCES: tuple[Resource, ...] = get_args(Resource)
 _TOTAL = re.compile(r"^(some|full) .*total=([0-9]{1,19})$", re.MULTILINE)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import psutil
 
-from spilltop.probes.files import list_names, read_counters, read_text, to_int
 from spilltop.probes.readings.system import Process, Thread
+from spilltop.probes.runtime.files import list_names, read_counters, read_text, to_int
 from spilltop.probes.system.cores import read_cores
 from spilltop.probes.system.units import TICKS_PER_S
 

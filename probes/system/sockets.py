@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from spilltop.probes.files import read_text
+from spilltop.probes.runtime.files import read_text
 
 _ESTABLISHED, _LISTENING = "01", "0A"
 _TCP_ROW = re.compile(

@@ -4,10 +4,11 @@ import argparse
 import sys
 from collections.abc import Iterator
 
-from spilltop import lines, markdown, observe, summary
+from spilltop import observe
 from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.text import plain
 from spilltop.errors import UsageError
+from spilltop.output import lines, markdown, summary
 
 LONGEST_S = 7 * 24 * 3600
 

@@ -16,8 +16,8 @@ from prometheus_client.exposition import ThreadingWSGIServer
 
 from spilltop import observe
 from spilltop.errors import UsageError
-from spilltop.metrics import FrameCollector
-from spilltop.probes.background import STALE_AFTER_PERIODS
+from spilltop.output.metrics import FrameCollector
+from spilltop.probes.runtime.background import STALE_AFTER_PERIODS
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 9742

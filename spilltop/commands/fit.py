@@ -9,8 +9,8 @@ import msgspec
 import psutil
 
 from spilltop import model_options
-from spilltop.diagnosis.dialect import arguments
-from spilltop.diagnosis.frame import Usage
+from spilltop.diagnosis.advice.dialect import arguments
+from spilltop.diagnosis.frame.memory import Usage
 from spilltop.diagnosis.memory.devices import DRIVER_BYTES
 from spilltop.diagnosis.memory.forecast import Forecast, forecast
 from spilltop.diagnosis.memory.plan import room_on, usable_gpus

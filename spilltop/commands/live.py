@@ -2,8 +2,9 @@
 
 import argparse
 
-from spilltop import lines, observe, screen
-from spilltop.probes.recording import RewindBuffer
+from spilltop import observe, screen
+from spilltop.output import lines
+from spilltop.probes.saved.recording import RewindBuffer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
-from spilltop import lines, markdown, observe, screen, summary
+from spilltop import observe, screen
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.frame import Frame
 from spilltop.errors import UsageError
-from spilltop.probes.dmon import DmonError, read_dmon
+from spilltop.output import lines, markdown, summary
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.recording import RecordingError, is_recording, read_recording
+from spilltop.probes.saved.dmon import DmonError, read_dmon
+from spilltop.probes.saved.recording import RecordingError, is_recording, read_recording
 
 LONGEST_PAUSE_S = 2.0
 

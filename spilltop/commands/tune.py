@@ -14,14 +14,14 @@ from functools import partial
 import psutil
 
 from spilltop import model_options
-from spilltop.diagnosis.dialect import Flags
+from spilltop.diagnosis.advice.dialect import Flags
 from spilltop.diagnosis.memory.plan import room_on, usable_gpus
 from spilltop.diagnosis.memory.room import Room, room_before_loading
 from spilltop.diagnosis.memory.search import MODEST_CONTEXT_TOKENS, with_context
 from spilltop.diagnosis.memory.settings import settings_from
 from spilltop.diagnosis.text import counted, duration, plain, size
 from spilltop.errors import UsageError
-from spilltop.probes.discovery import find_servers
+from spilltop.probes.discovery.scan import find_servers
 from spilltop.probes.gpu import survey_once
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.system.cgroup import CgroupProbe

@@ -2,7 +2,8 @@
 
 import argparse
 
-from spilltop import lines, observe
+from spilltop import observe
+from spilltop.output import lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,11 +12,11 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from spilltop.diagnosis.dialect import Flags, arguments
-from spilltop.diagnosis.old_builds import experts_on_cpu
+from spilltop.diagnosis.advice.dialect import Flags, arguments
+from spilltop.diagnosis.advice.old_builds import experts_on_cpu
 from spilltop.diagnosis.text import MIB, plain
 from spilltop.errors import UsageError
-from spilltop.probes.children import Child, output_of
+from spilltop.probes.runtime.children import Child, output_of
 from spilltop.tuning.judge import Candidate, Trial, Workload
 
 REPETITIONS = 3

@@ -4,8 +4,8 @@ import subprocess
 
 from msgspec.structs import replace
 
-from spilltop import summary
-from spilltop.diagnosis.frame import Placement
+from spilltop.diagnosis.frame.memory import Placement
+from spilltop.output import summary
 from tests.support.mock_server import FAULTS, MockServer
 from tests.support.programs import SPILLTOP
 from tests.tui.frames import OFFLOAD, STARVED, THRASHING, frame, server

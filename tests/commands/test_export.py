@@ -6,7 +6,7 @@ import pytest
 
 from spilltop.cli import main
 from spilltop.commands.export import address, serve
-from spilltop.metrics import FrameCollector
+from spilltop.output.metrics import FrameCollector
 from tests.support.full_frame import full_frame
 
 

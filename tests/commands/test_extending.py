@@ -19,7 +19,10 @@ KIND = ServerKind(
 )
 """
 NEW_RULE = """
-from spilltop.diagnosis.rules.base import CLEAR, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR
+from spilltop.diagnosis.rules.base import Firing
+from spilltop.diagnosis.rules.base import Fix
+from spilltop.diagnosis.rules.base import Rule
 
 def judge(case):
     if case.server.launch.flags.get("--alias") != "dreams":

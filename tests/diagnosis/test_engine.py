@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.text import GIB
-from spilltop.lines import to_json
+from spilltop.output.lines import to_json
 from spilltop.probes.readings.api import Api
 from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess, GpuSurvey
 from spilltop.probes.readings.log import Load, LoggedRequest

@@ -5,8 +5,8 @@ import subprocess
 import psutil
 import pytest
 
-from spilltop.probes import target
-from spilltop.probes.endpoint import parse_url
+from spilltop.probes.discovery import target
+from spilltop.probes.discovery.endpoint import parse_url
 from spilltop.probes.system.network import network_of
 from tests.support.containers import ADDRESS, container, private_network
 from tests.support.llama_server import wait_for

@@ -7,9 +7,9 @@ from contextlib import closing
 
 import pytest
 
-from spilltop.probes.discovery import identify
+from spilltop.probes.discovery.scan import identify
+from spilltop.probes.discovery.target import Target
 from spilltop.probes.sampler import Sampler
-from spilltop.probes.target import Target
 from tests.support.load import working
 from tests.support.mock_server import MockServer, Tunnel, send
 from tests.support.programs import SPILLTOP

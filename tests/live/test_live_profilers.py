@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from spilltop.diagnosis.hotspots import HotspotLedger
-from spilltop.diagnosis.symbols import infer_phase
+from spilltop.diagnosis.hotspots.profiles import HotspotTracker
+from spilltop.diagnosis.hotspots.symbols import infer_phase
 from spilltop.probes import profilers
 from spilltop.probes.profilers import Profiler, perf, perf_stat
 from tests.support.llama_server import wait_for
@@ -153,7 +153,7 @@ def test_a_real_servers_prefill_and_decode_get_their_own_hotspots(serve, models,
     timings = server.complete(400, 50)
     turn_at = began_at + timings["prompt_ms"] / 1000
     hits = hits_until(profiler, lambda hits: hits and hits[-1].taken_at > turn_at + 1)
-    ledger = HotspotLedger()
+    ledger = HotspotTracker()
     ledger.add(
         hits, lambda at: "idle" if at < began_at else "prefill" if at < turn_at else "decode"
     )

@@ -12,14 +12,14 @@ import psutil
 import pytest
 
 from spilltop.diagnosis.engine import Diagnosis
-from spilltop.probes.discovery import identify
-from spilltop.probes.endpoint import parse_url
+from spilltop.probes.discovery.endpoint import parse_url
+from spilltop.probes.discovery.scan import identify
+from spilltop.probes.discovery.target import RemoteTarget
 from spilltop.probes.gguf import read_model
-from spilltop.probes.http import Http
+from spilltop.probes.polling.http import Http
 from spilltop.probes.sampler import Sampler
 from spilltop.probes.servers import ollama_daemon
 from spilltop.probes.servers.ollama import LOOKUPS
-from spilltop.probes.target import RemoteTarget
 from tests.support.llama_server import free_port, random_prompt, wait_for
 from tests.support.ollama import Ollama, ollama_program
 from tests.support.programs import ROOT, llama
@@ -153,8 +153,8 @@ def test_a_runner_is_loading_until_it_has_been_told_to_load(spawn, models):
     runner, _ = spawn(ollama_program(), "runner", "--model", models.tiny, "--port", port)
     wait_for(psutil.Process(runner.pid).net_connections, "the runner to listen")
     found, http = identify(runner.pid), Http(parse_url(f"127.0.0.1:{port}"))
-    with closing(found.kind.converse(http, found.launch)) as conversation:
-        assert conversation.describe()[0] == "loading"
+    with closing(found.kind.new_client(http, found.launch)) as client:
+        assert client.describe()[0] == "loading"
 
 
 def test_a_llama_server_child_gives_exact_phases_and_the_one_that_lists_gpus_stays_hidden(

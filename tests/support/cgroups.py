@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from spilltop.probes.files import read_counters, read_text
+from spilltop.probes.runtime.files import read_counters, read_text
 from spilltop.probes.system.cgroup import UNIFIED, parse_membership
 from tests.support.llama_server import wait_for
 

@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.text import GIB
-from spilltop.probes.dmon import read_dmon
 from spilltop.probes.readings.api import Api, Poll, Props, Slot, Totals
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.log import Log
@@ -29,6 +28,7 @@ from spilltop.probes.readings.system import (
     Stall,
     Thread,
 )
+from spilltop.probes.saved.dmon import read_dmon
 
 PID = 4242
 EPOCH = 1_800_000_000

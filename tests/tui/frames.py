@@ -4,26 +4,13 @@ import random
 
 from msgspec.structs import replace
 
-from spilltop.diagnosis.frame import (
-    Comparison,
-    CpuUse,
-    Finding,
-    Frame,
-    GpuFrame,
-    HostFrame,
-    Hotspot,
-    Measure,
-    Memory,
-    PagingRates,
-    PhaseProfile,
-    Placement,
-    Pressure,
-    Request,
-    ServerFrame,
-    ThreadLoad,
-    Usage,
-    Verdict,
-)
+from spilltop.diagnosis.frame import Frame, ServerFrame
+from spilltop.diagnosis.frame.comparison import Comparison, Measure
+from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot, PhaseProfile, ThreadLoad
+from spilltop.diagnosis.frame.finding import Finding, Verdict
+from spilltop.diagnosis.frame.machine import GpuFrame, HostFrame, PagingRates, Pressure
+from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
+from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import GpuProcess, Link
 from spilltop.probes.readings.source import SourceStatus

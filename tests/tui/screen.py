@@ -1,9 +1,9 @@
 """The screen without a terminal: Frames and keys in, text out."""
 
 from spilltop.diagnosis.text import plain
+from spilltop.tui.drawing.rows import fit
 from spilltop.tui.layout import Captions, screen_rows
-from spilltop.tui.rows import fit
-from spilltop.tui.viewer import Viewer
+from spilltop.tui.playback.viewer import Viewer
 
 
 class Screen:

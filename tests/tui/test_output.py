@@ -1,7 +1,7 @@
 from xml.etree import ElementTree
 
 from scripts.terminal_image import CELL_WIDTH, DARK, PADDING, to_svg
-from spilltop.tui.canvas import Line, patch
+from spilltop.tui.drawing.canvas import Line, patch
 
 
 def test_a_patch_holds_only_the_cells_that_changed():

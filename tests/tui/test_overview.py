@@ -1,7 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from spilltop.diagnosis.frame import CpuUse, GpuFrame, Hotspot, Memory, Placement, Usage
+from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot
+from spilltop.diagnosis.frame.machine import GpuFrame
+from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
 from spilltop.diagnosis.text import GIB, MIB
 from spilltop.diagnosis.verdict import NO_SERVER
 from spilltop.probes.readings.source import SourceStatus

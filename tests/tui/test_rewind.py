@@ -3,9 +3,9 @@ import tracemalloc
 
 from msgspec.structs import replace
 
-from spilltop.tui.archive import BUDGET_BYTES_PER_S, Archive, Snapshot
-from spilltop.tui.calm import worth_drawing
-from spilltop.tui.series import KEPT_S, NO_VALUE, Series
+from spilltop.tui.playback.archive import BUDGET_BYTES_PER_S, Archive, Snapshot
+from spilltop.tui.playback.redraw import worth_drawing
+from spilltop.tui.playback.series import KEPT_S, NO_VALUE, Series
 from tests.tui.frames import OFFLOAD, frame, gpu, server, story
 from tests.tui.screen import Screen
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from spilltop.diagnosis.dialect import SHORT_NAMES
-from spilltop.diagnosis.frame import Comparison, Measure
+from spilltop.diagnosis.advice.dialect import SHORT_NAMES
+from spilltop.diagnosis.frame.comparison import Comparison, Measure
 from spilltop.diagnosis.text import size, speed
-from spilltop.tui.figures import count, figure, seconds
-from spilltop.tui.inks import FAINT, GOOD, PLAIN, STRONG, WARNING
-from spilltop.tui.rows import Row, Span, flow, join, length, rule
+from spilltop.tui.drawing.figures import count, figure, seconds
+from spilltop.tui.drawing.rows import Row, Span, flow, join, length, rule
+from spilltop.tui.drawing.styles import FAINT, GOOD, PLAIN, STRONG, WARNING
 from spilltop.tui.scene import Scene
 
 NOISE_SHARE = 0.05

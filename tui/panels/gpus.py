@@ -2,12 +2,12 @@
 
 import re
 
-from spilltop.diagnosis import rates
-from spilltop.diagnosis.frame import GpuFrame
+from spilltop.diagnosis.activity import rates
+from spilltop.diagnosis.frame.machine import GpuFrame
 from spilltop.diagnosis.text import size, throughput
-from spilltop.tui.figures import MISSING, figure, gpu_name, optional, out_of, percent
-from spilltop.tui.inks import CRITICAL, FAINT, PLAIN, STRONG, WARNING
-from spilltop.tui.rows import MARGIN, Row, Span, beside, join, rule, table
+from spilltop.tui.drawing.figures import MISSING, figure, gpu_name, optional, out_of, percent
+from spilltop.tui.drawing.rows import MARGIN, Row, Span, beside, join, rule, table
+from spilltop.tui.drawing.styles import CRITICAL, FAINT, PLAIN, STRONG, WARNING
 from spilltop.tui.scene import Scene
 
 _TITLES = ("", "", "", "sm", "mem", "pcie rx", "pcie tx", "link", "VRAM", "power", "temp", "clock")

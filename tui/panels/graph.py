@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
-from spilltop.tui.inks import FAINT, Ink
-from spilltop.tui.rows import Row
+from spilltop.tui.drawing.rows import Row
+from spilltop.tui.drawing.styles import FAINT, Ink
+from spilltop.tui.playback.series import NO_VALUE, Owner
 from spilltop.tui.scene import Scene
-from spilltop.tui.series import NO_VALUE, Owner
 
 Runs = list[tuple[int, int, Ink]]
 """The first column, the column after the last, and the ink of each stretch of a graph."""

@@ -2,8 +2,9 @@
 
 from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.text import counted, duration
-from spilltop.tui.figures import clock, gpu_name, optional, server_name
-from spilltop.tui.inks import (
+from spilltop.tui.drawing.figures import clock, gpu_name, optional, server_name
+from spilltop.tui.drawing.rows import GAP, MARGIN, Row, Span, clip, join, length, spread
+from spilltop.tui.drawing.styles import (
     ACCENT,
     FAINT,
     LEVEL_INKS,
@@ -14,7 +15,6 @@ from spilltop.tui.inks import (
     WARNING,
     badge,
 )
-from spilltop.tui.rows import GAP, MARGIN, Row, Span, clip, join, length, spread
 from spilltop.tui.scene import Scene
 
 _NAME_CELLS = 22

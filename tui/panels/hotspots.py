@@ -2,11 +2,10 @@
 
 import re
 
-from spilltop.diagnosis.frame import CpuUse, Hotspot, PhaseProfile, SymbolClass
+from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot, PhaseProfile, SymbolClass
 from spilltop.probes.readings.source import SourceStatus
-from spilltop.tui.figures import optional
-from spilltop.tui.inks import ACCENT, FAINT, GOOD, PLAIN, STRONG, WARNING, Ink
-from spilltop.tui.rows import (
+from spilltop.tui.drawing.figures import optional
+from spilltop.tui.drawing.rows import (
     MARGIN,
     Row,
     Span,
@@ -21,6 +20,7 @@ from spilltop.tui.rows import (
     spread,
     wrap,
 )
+from spilltop.tui.drawing.styles import ACCENT, FAINT, GOOD, PLAIN, STRONG, WARNING, Ink
 from spilltop.tui.scene import Scene
 
 CLASS_INKS: dict[SymbolClass, Ink] = {

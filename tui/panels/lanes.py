@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from spilltop.diagnosis.frame import WorkPhase
+from spilltop.diagnosis.frame.phase import WorkPhase
 from spilltop.diagnosis.text import speed, throughput
-from spilltop.tui.figures import MISSING, count, figure, percent
-from spilltop.tui.inks import CRITICAL, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING, Ink
+from spilltop.tui.drawing.figures import MISSING, count, figure, percent
+from spilltop.tui.drawing.rows import Row, Span, gauge
+from spilltop.tui.drawing.styles import CRITICAL, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING, Ink
 from spilltop.tui.panels.graph import Axis, Runs, round_up, runs_of
-from spilltop.tui.rows import Row, Span, gauge
+from spilltop.tui.playback.series import HOST, Owner, Values, meters
 from spilltop.tui.scene import Scene
-from spilltop.tui.series import HOST, Owner, Values, meters
 
 ASIDE_CELLS = 9
 # fmt: off

@@ -1,11 +1,11 @@
 """What fills VRAM and RAM, and where the model's layers are."""
 
-from spilltop.diagnosis import rates
-from spilltop.diagnosis.frame import Memory, Placement, Usage
+from spilltop.diagnosis.activity import rates
+from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
 from spilltop.diagnosis.text import GIB, size
-from spilltop.tui.figures import MISSING, optional, out_of
-from spilltop.tui.inks import ACCENT, FAINT, PLAIN, STRONG, WARNING, Ink
-from spilltop.tui.rows import GAP, MARGIN, Row, Span, blank, join, rule
+from spilltop.tui.drawing.figures import MISSING, optional, out_of
+from spilltop.tui.drawing.rows import GAP, MARGIN, Row, Span, blank, join, rule
+from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, STRONG, WARNING, Ink
 from spilltop.tui.scene import Scene
 
 # The fills differ in texture as well as in colour, for terminals that have no colour.

@@ -2,12 +2,13 @@
 
 from itertools import groupby
 
-from spilltop.diagnosis.frame import SEVERITY_RANK, Phase
-from spilltop.tui.inks import FAINT, LEVEL_INKS, LEVEL_MARKS, PHASE_INKS
+from spilltop.diagnosis.frame.finding import SEVERITY_RANK
+from spilltop.diagnosis.frame.phase import Phase
+from spilltop.tui.drawing.rows import MARGIN, Row
+from spilltop.tui.drawing.styles import FAINT, LEVEL_INKS, LEVEL_MARKS, PHASE_INKS
 from spilltop.tui.panels.graph import Axis
-from spilltop.tui.rows import MARGIN, Row
+from spilltop.tui.playback.series import KEPT_S, PHASES
 from spilltop.tui.scene import Scene
-from spilltop.tui.series import KEPT_S, PHASES
 
 _RESTING: dict[Phase | None, str] = {None: " ", "unknown": "?", "sleeping": "z", "idle": "·"}
 _TICK_STEPS_S = (15, 30, 60, 120, 300, 600, 1200, 1800)

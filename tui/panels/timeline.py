@@ -1,13 +1,13 @@
 """Every meter on one time axis, under the phase ribbon."""
 
-from spilltop.diagnosis.frame import WORKING
+from spilltop.diagnosis.frame.phase import WORKING
 from spilltop.diagnosis.text import duration
-from spilltop.tui.figures import MISSING, optional
-from spilltop.tui.inks import ACCENT, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING
+from spilltop.tui.drawing.figures import MISSING, optional
+from spilltop.tui.drawing.rows import Row, Span, blank, flow, rule
+from spilltop.tui.drawing.styles import ACCENT, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING
 from spilltop.tui.panels.graph import Axis, graph, runs_of
 from spilltop.tui.panels.lanes import ASIDE_CELLS, Lane, Lanes
 from spilltop.tui.panels.ribbon import phases, ribbon, time_scale
-from spilltop.tui.rows import Row, Span, blank, flow, rule
 from spilltop.tui.scene import Scene
 
 _LABEL_CELLS = 9

@@ -1,10 +1,10 @@
 """The answer: what holds the server back, and what to change."""
 
-from spilltop.diagnosis.frame import SEVERITY_RANK, Finding, Verdict
+from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.text import counted, duration
-from spilltop.tui.figures import server_name
-from spilltop.tui.inks import FAINT, GOOD, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG, badge
-from spilltop.tui.rows import MARGIN, Row, Span, blank, clip, join, length, spread, wrap
+from spilltop.tui.drawing.figures import server_name
+from spilltop.tui.drawing.rows import MARGIN, Row, Span, blank, clip, join, length, spread, wrap
+from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG, badge
 from spilltop.tui.scene import Scene
 
 _INDENT = blank(2)

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from spilltop.probes.files import list_names, read_int
 from spilltop.probes.gpu.backend import Interest, Report
 from spilltop.probes.gpu.drm.clients import Clients, Descriptors, find_descriptors
 from spilltop.probes.gpu.drm.sensors import AmdSensors, IntelSensors, Sensors
 from spilltop.probes.gpu.pci import PciGpu, find_gpus, narrowest_link
-from spilltop.probes.privilege import rerun_as_root
 from spilltop.probes.readings.gpu import Card, Gpu
 from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.runtime.files import list_names, read_int
+from spilltop.probes.runtime.privilege import rerun_as_root
 
 _DRIVERS: dict[str | None, Callable[[Path, Path], Sensors]] = {
     "amdgpu": AmdSensors,

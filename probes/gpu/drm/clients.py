@@ -5,9 +5,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from spilltop.probes.files import list_names, read_counters, read_int, read_link, read_text, to_int
 from spilltop.probes.gpu.backend import process_name
 from spilltop.probes.readings.gpu import GpuProcess
+from spilltop.probes.runtime.files import (
+    list_names,
+    read_counters,
+    read_int,
+    read_link,
+    read_text,
+    to_int,
+)
 
 # An fdinfo file has about 40 lines.
 LARGEST_FDINFO_CHARACTERS = 1 << 14

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from spilltop.probes.files import read_int, read_text
 from spilltop.probes.gpu.backend import scaled, with_system_memory
 from spilltop.probes.readings.gpu import Card, Gpu
+from spilltop.probes.runtime.files import read_int, read_text
 
 _GIB = 1 << 30
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"

@@ -5,12 +5,12 @@ from pathlib import Path
 import pynvml
 from msgspec.structs import replace
 
-from spilltop.probes.files import read_int
 from spilltop.probes.gpu.backend import scaled, with_system_memory
 from spilltop.probes.gpu.nvml.handle import Handle
 from spilltop.probes.gpu.nvml.processes import ProcessLister
 from spilltop.probes.gpu.nvml.traffic import ByteCounters
 from spilltop.probes.readings.gpu import Card, Gpu, Link, Throttle
+from spilltop.probes.runtime.files import read_int
 
 SIMULATED_MARK = "simulated"
 """A stand-in for the library says so in its driver version."""

@@ -3,10 +3,10 @@
 import time
 from pathlib import Path
 
-from spilltop.probes.files import read_link, read_text
 from spilltop.probes.gpu.backend import process_name
 from spilltop.probes.gpu.nvml.handle import Handle
 from spilltop.probes.readings.gpu import GpuProcess
+from spilltop.probes.runtime.files import read_link, read_text
 
 # Vulkan work shows as graphics, and a process can be on several lists with the same figure.
 _LISTS = [

@@ -1,0 +1,1 @@
+"""What a server is doing, and how fast: phases, rates and their recent past."""

@@ -1,0 +1,89 @@
+"""The phase of a server with no slots to show, from counters that move with its tokens."""
+
+from collections import deque
+
+from spilltop.diagnosis.activity.rates import rate, ratio, rise
+from spilltop.diagnosis.activity.state import Activity
+from spilltop.probes.readings.api import Totals
+
+SPAN_S = 2.0
+DECODE_WRITES_PER_S = 0.5
+OPENING_WRITES = 3  # a health check, the headers and a log line, as a request starts
+
+
+class TotalsPhase:
+    """From /metrics."""
+
+    def __init__(self) -> None:
+        self._history: deque[tuple[float, Totals]] = deque()
+        self._prefill_tokens_per_s: float | None = None
+
+    def add(self, at: float, totals: Totals) -> None:
+        if self._history:  # both step together, when a prefill ends
+            old = self._history[-1][1]
+            tokens = rise(old.prefilled_tokens, totals.prefilled_tokens)
+            speed = ratio(tokens, rise(old.prefill_s, totals.prefill_s))
+            self._prefill_tokens_per_s = speed or self._prefill_tokens_per_s
+        self._history.append((at, totals))
+        # A speed spans no prefill and no pause.
+        keep_s = SPAN_S if self._decodes() else 0
+        while len(self._history) > 2 and at - self._history[1][0] >= keep_s:
+            self._history.popleft()
+
+    def activity(self) -> Activity:
+        ended = self._prefill_tokens_per_s
+        if not self._history or not self._history[-1][1].running:
+            return Activity("idle", "metrics", ended_prefill_tokens_per_s=ended)
+        if not self._decodes():
+            return Activity("prefill", "metrics", busy=True)
+        (first_at, first), (last_at, last) = self._history[1], self._history[-1]
+        speed = rate(_progress(first), _progress(last), last_at - first_at)
+        if speed and last.steps is not None:
+            speed *= last.running or 1  # a step gives each running request one token
+        prefilled = last.prefilled_tokens != self._history[-2][1].prefilled_tokens
+        return Activity(
+            "mixed" if prefilled and (last.running or 0) > 1 else "decode",
+            "metrics",
+            busy=True,
+            decode_tokens_per_s=speed,
+            ended_prefill_tokens_per_s=ended,
+        )
+
+    def _decodes(self) -> bool:
+        if len(self._history) < 2:
+            return False
+        previous, last = self._history[-2][1], self._history[-1][1]
+        # llama.cpp answers between batches, so in a prefill it is one step from answer to answer.
+        least = 1 if last.steps is None else 2
+        return bool(last.running) and (rise(_progress(previous), _progress(last)) or 0) >= least
+
+
+def _progress(totals: Totals) -> float | None:
+    return totals.decoded_tokens if totals.steps is None else totals.steps
+
+
+class WrittenTokens:
+    """Ollama's own runner makes one write call a token, and none in a prefill."""
+
+    def __init__(self) -> None:
+        self._counts: deque[tuple[float, int]] = deque()
+
+    def add(self, at: float, calls: int) -> None:
+        counts = self._counts
+        if counts and calls - counts[-1][1] < DECODE_WRITES_PER_S * (at - counts[-1][0]):
+            counts.clear()
+        counts.append((at, calls))
+        while len(counts) > 3 and at - counts[2][0] >= SPAN_S:
+            counts.popleft()
+
+    @property
+    def decoding(self) -> bool:
+        return self._counts[-1][1] - self._counts[0][1] > OPENING_WRITES
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """The first interval with writes holds some prefill too, so it is left out."""
+        if len(self._counts) < 3:
+            return None
+        (first_at, first), (last_at, last) = self._counts[1], self._counts[-1]
+        return rate(first, last, last_at - first_at)

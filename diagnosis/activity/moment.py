@@ -1,0 +1,118 @@
+"""The recent past of a server, kept by phase so that short bursts of work add up."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from spilltop.diagnosis.activity.non_inference import LoadWatch, draws_a_desktop
+from spilltop.diagnosis.frame.cpu import CpuUse
+from spilltop.diagnosis.frame.machine import PagingRates, Pressure
+from spilltop.diagnosis.frame.phase import Phase, WorkPhase
+from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.system import Cgroup, Host, Resource
+
+# A median over this span turns 3 s after a change, which leaves the debounce time to raise
+# a finding within 5 s and to clear it within 10.
+WINDOW_S = 5.0
+ENOUGH_S = 2.5
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The interval between two Samples."""
+
+    duration_s: float
+    phase: Phase
+    """The one that filled most of the interval."""
+    gpus: dict[int, Gpu] = field(default_factory=dict)
+    """Every GPU of the machine, by index."""
+    cpu: CpuUse = field(default_factory=CpuUse)
+    busy_threads: int | None = None
+    others_cpus_used: float | None = None
+    throttled_share: float | None = None
+    """Of the CPU quota's periods."""
+    pressure: dict[Resource, Pressure] = field(default_factory=dict)
+    """Of the server's cgroup, or else of the host."""
+    paging: PagingRates = field(default_factory=PagingRates)
+    resident_growth_bytes_per_s: float | None = None
+    decode_tokens_per_s: float | None = None
+    queued_requests: int | None = None
+    preemptions_per_s: float | None = None
+    decode_held_s: float = 0.0
+    """How long a decoding request has gone without a token while another one prefills."""
+    host: Host | None = None
+    cgroup: Cgroup | None = None
+
+
+class Window:
+    """The last few seconds of one kind of work, however long ago they were."""
+
+    def __init__(self, enough_s: float = ENOUGH_S) -> None:
+        self.moments: deque[Moment] = deque()
+        self.duration_s = 0.0
+        self._enough_s = enough_s
+
+    @property
+    def enough(self) -> bool:
+        """Whether there is enough to judge by."""
+        return self.duration_s >= self._enough_s
+
+    def add(self, moment: Moment) -> None:
+        self.moments.append(moment)
+        self.duration_s += moment.duration_s
+        while len(self.moments) > 2 and (
+            self.duration_s - self.moments[0].duration_s > WINDOW_S - 0.5
+        ):
+            self.duration_s -= self.moments.popleft().duration_s
+
+    def values(self, of: Callable[[Moment], float | None]) -> list[float]:
+        """The readings that are known, or none if they are too few to speak for the window."""
+        known = [value for moment in self.moments if (value := of(moment)) is not None]
+        return known if 2 * len(known) >= len(self.moments) else []
+
+    def median(self, of: Callable[[Moment], float | None]) -> float | None:
+        values = self.values(of)
+        return statistics.median(values) if values else None
+
+
+class Evidence:
+    def __init__(self, enough_s: float = ENOUGH_S) -> None:
+        self.work = Window(enough_s)
+        """Work in any phase, known or not."""
+        self.prefill = Window(enough_s)
+        self.decode = Window(enough_s)
+        self.unbroken_s = math.inf
+        """How long the latest stretch of work has lasted. The first may have begun long ago."""
+        self._resting = False
+        self._loads = LoadWatch()
+
+    @property
+    def phased(self) -> bool:
+        return bool(self.prefill.moments or self.decode.moments)
+
+    def file(self, moment: Moment, *, busy: bool, phase_is_independent: bool) -> bool:
+        """Sees every Moment, and keeps those that were work. Says whether this one was.
+
+        A phase guessed from the GPU's meters must not be used to judge those meters.
+        """
+        phased = busy and phase_is_independent and moment.phase in ("prefill", "decode")
+        working = phased or (not self._is_lookalike(moment) and busy)
+        if working:
+            self.work.add(moment)
+            self.unbroken_s = moment.duration_s + (0 if self._resting else self.unbroken_s)
+        if phased:
+            (self.prefill if moment.phase == "prefill" else self.decode).add(moment)
+        self._resting = not working
+        return working
+
+    def of(self, phase: WorkPhase) -> Window:
+        return self.prefill if phase == "prefill" else self.decode
+
+    def _is_lookalike(self, moment: Moment) -> bool:
+        gpus = list(moment.gpus.values())
+        if self.phased or not gpus:
+            return False
+        loading = self._loads.is_loading(gpus, moment.duration_s)
+        return loading or (moment.host is None and all(map(draws_a_desktop, gpus)))

@@ -1,0 +1,178 @@
+"""Says what a server is doing and how fast, from the best source that it offers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spilltop.diagnosis.activity.counted_phase import TotalsPhase, WrittenTokens
+from spilltop.diagnosis.activity.inferred_phase import infer, is_busy
+from spilltop.diagnosis.activity.state import Activity
+from spilltop.diagnosis.activity.timeline import PhaseTimeline
+from spilltop.diagnosis.frame.cpu import CpuUse
+from spilltop.diagnosis.frame.phase import Phase
+from spilltop.diagnosis.requests.request import TrackedRequest
+from spilltop.diagnosis.requests.tracker import RequestTracker
+from spilltop.probes.readings.api import Api, Poll
+from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.sample import Sample, Server
+
+# Older builds answer between batches. A poll held for longer than a token takes met a prefill.
+HELD_POLL_S = 0.6
+HELD_POLL_TOKENS = 3
+STALLED_AFTER_S = 3.0
+STALLED_CPUS = 0.02
+STALE_SPEED_S = 3.0
+
+
+class PhaseDetector:
+    def __init__(self, now: float) -> None:
+        self.tracker = RequestTracker(now)
+        self.timeline = PhaseTimeline()
+        self.poll: Poll | None = None
+        self._totals = TotalsPhase()
+        self._writes = WrittenTokens()
+        self._has_batch_kernels = False
+        self._stirred_at = now
+        self._held_phases: dict[float, Phase] = {}
+        """What the poll sent at that time was judged to wait behind."""
+
+    def update(
+        self, sample: Sample, server: Server, cpu: CpuUse, gpus: Sequence[Gpu], interval_s: float
+    ) -> Activity:
+        now, api = sample.taken_at, server.api or Api("ready")
+        clock_offset_s = sample.wall_time - now
+        for poll in api.polls:
+            self._read_poll(poll, clock_offset_s)
+        for logged in server.log.requests if server.log else ():
+            self.tracker.read_log(logged, now, clock_offset_s)
+        if api.state != "ready" and self.poll:  # no poll will tell how those requests end
+            self.poll, self._totals = None, TotalsPhase()
+            self.tracker.finish_all_but(())
+        busy = is_busy(server, cpu, gpus)
+        if busy is not False or (cpu.cpus_used or 0) >= STALLED_CPUS:
+            self._stirred_at = now
+
+        if activity := _lifecycle(server, api, busy):
+            self.timeline.mark(now - interval_s, activity.phase)
+        elif api.pollable and api.state == "ready":
+            activity = self._reported(api, busy, now)
+        else:
+            activity = self._inferred(server, gpus, busy, now)
+            self.timeline.mark(now - interval_s, activity.phase)
+        return activity
+
+    def _read_poll(self, poll: Poll, clock_offset_s: float) -> None:
+        if self._is_held(poll.answered_at - poll.asked_at):
+            self.timeline.mark(poll.asked_at, self._held_phases.get(poll.asked_at, "prefill"))
+        self.tracker.read_poll(poll, clock_offset_s)
+        self.poll = poll
+        if poll.totals:
+            self._totals.add(poll.answered_at, poll.totals)
+        self.timeline.mark(poll.answered_at, self._last_answer(poll.answered_at).phase)
+
+    def _reported(self, api: Api, busy: bool | None, now: float) -> Activity:
+        activity = self._last_answer(now)
+        if api.pending_at is not None and self._is_held(now - api.pending_at):
+            activity = self._behind_held_poll(activity, api, now)
+            self._held_phases = {api.pending_at: activity.phase}
+            self.timeline.mark(api.pending_at, activity.phase)
+        elif busy and self.poll is None:  # it was at work when we came, and has yet to answer
+            activity = Activity("unknown", busy=True)
+            self.timeline.mark(now, "unknown")
+        elif not activity.busy and api.pending_at is None:
+            self.timeline.mark(now, "idle")
+        still = now - self._stirred_at >= STALLED_AFTER_S and not activity.decode_tokens_per_s
+        if activity.busy and still:
+            activity = Activity("stalled", activity.source)
+            self.timeline.mark(self._stirred_at, "stalled")
+        return activity
+
+    def _is_held(self, waited_s: float) -> bool:
+        intervals = [flight.token_interval_s or 0 for flight in self.tracker.active]
+        return waited_s > max(HELD_POLL_S, HELD_POLL_TOKENS * max(intervals, default=0))
+
+    def _behind_held_poll(self, last: Activity, api: Api, now: float) -> Activity:
+        if self.poll and any(slot.prefilled_tokens is not None for slot in self.poll.slots or ()):
+            return last  # this build answers during a batch, so the delay says nothing
+        decoding = [flight for flight in self.tracker.active if flight.decoding]
+        # A new prefill beside the decodes needs one more client; one that follows them does not.
+        beside = last.phase == "mixed" or (
+            len(decoding) < (api.props.slots or 1) and (api.clients or 0) > len(decoding)
+        )
+        if decoding and beside:
+            held_s = _held_s(decoding, now)
+            return replace(last, phase="mixed", decode_tokens_per_s=None, decode_held_s=held_s)
+        if last.phase == "prefill":
+            return last
+        return Activity("prefill", last.source or "slots", busy=True)
+
+    def _last_answer(self, now: float) -> Activity:
+        if self.poll is None:
+            return Activity("idle", "process")  # polls begin only once the process stirs
+        if self.poll.slots is not None:
+            return _from_slots(self.tracker.active, now)
+        return self._totals.activity()
+
+    def _inferred(
+        self, server: Server, gpus: Sequence[Gpu], busy: bool | None, now: float
+    ) -> Activity:
+        calls = server.process.write_calls if server.process else None
+        is_go_runner = server.launch.kind == "ollama" and not server.launch.is_llama_server
+        counted = is_go_runner and calls is not None
+        if counted:
+            self._writes.add(now, calls or 0)
+            if self._writes.decoding:
+                return Activity("decode", "writes", True, self._writes.tokens_per_s)
+        if busy is None:
+            return Activity("unknown")
+        if not busy:
+            return Activity("idle", "process" if server.process else "gpu")
+        if counted:
+            return Activity("prefill", "writes", busy=True)
+        phase, source = infer(server, gpus, has_batch_kernels=self._has_batch_kernels)
+        self._has_batch_kernels |= (phase, source) == ("prefill", "symbols")
+        return Activity(phase, source, busy=True)
+
+
+def _lifecycle(server: Server, api: Api, busy: bool | None) -> Activity | None:
+    if server.process and server.process.stopped:
+        return Activity("stalled", "process")
+    if api.state == "loading" or (busy and (api.state == "sleeping" or api.has_no_socket)):
+        return Activity("loading", "health")
+    if api.state == "connecting":
+        return Activity("unknown")
+    if api.state in ("sleeping", "empty"):
+        return Activity("sleeping", "health")
+    return None
+
+
+def _from_slots(active: Sequence[TrackedRequest], now: float) -> Activity:
+    decoding = [flight for flight in active if flight.decoding]
+    prefilling = [flight for flight in active if not flight.decoding]
+    speeds = [
+        speed
+        for flight in decoding
+        if (speed := flight.live_tokens_per_s)
+        and now - flight.counts[-1][0] <= max(STALE_SPEED_S, HELD_POLL_TOKENS / speed)
+    ]
+    decode_speed = round(sum(speeds), 2) if speeds else None
+    if not prefilling:
+        return Activity("decode" if active else "idle", "slots", bool(active), decode_speed)
+    first = prefilling[0]
+    progress = first.log.prefill_progress if first.log else None
+    left_s = None
+    if progress and first.timed_prefill:
+        left_s = round(max(first.timed_prefill[1] / progress - (now - first.started_at), 0), 1)
+    return Activity(
+        "mixed" if decoding else "prefill",
+        "slots",
+        busy=True,
+        decode_tokens_per_s=decode_speed,
+        prefill_tokens_per_s=first.summary.prefill_tokens_per_s,
+        prefill_progress=progress,
+        prefill_left_s=left_s,
+        decode_held_s=_held_s(decoding, now),
+    )
+
+
+def _held_s(decoding: Sequence[TrackedRequest], now: float) -> float:
+    return max((now - flight.counts[-1][0] for flight in decoding if flight.counts), default=0.0)

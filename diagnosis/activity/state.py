@@ -1,0 +1,22 @@
+"""What a server is doing at one moment."""
+
+from dataclasses import dataclass
+
+from spilltop.diagnosis.frame.phase import Phase, PhaseSource
+
+INFERRED_SOURCES: frozenset[PhaseSource] = frozenset({"writes", "symbols", "gpu"})
+
+
+@dataclass(frozen=True)
+class Activity:
+    phase: Phase
+    source: PhaseSource | None = None
+    busy: bool = False
+    """Work of an unknown phase is still work."""
+    decode_tokens_per_s: float | None = None
+    prefill_tokens_per_s: float | None = None
+    prefill_progress: float | None = None
+    prefill_left_s: float | None = None
+    decode_held_s: float = 0.0
+    ended_prefill_tokens_per_s: float | None = None
+    """The last prefill's speed, where it is told only afterwards and for no single request."""

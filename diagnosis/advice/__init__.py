@@ -1,0 +1,1 @@
+"""A fix, and its wording for each kind of server and build."""

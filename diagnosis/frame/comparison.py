@@ -1,0 +1,22 @@
+"""One run of a server against the run before it."""
+
+from msgspec import Struct
+
+
+class Measure(Struct, frozen=True):
+    before: float | None
+    after: float | None
+
+
+class Comparison(Struct, frozen=True):
+    """This run of a server against the one that it replaced."""
+
+    changed_flags: dict[str, tuple[str | None, str | None]]
+    """Each setting's value before and after. None is a flag that was not given."""
+    prefill_tokens_per_s: Measure
+    decode_tokens_per_s: Measure
+    first_token_s: Measure
+    gpu_layers: Measure
+    cpu_weight_bytes: Measure
+    like_depth: bool = False
+    """Whether the decode speeds were taken at a like context depth."""

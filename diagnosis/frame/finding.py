@@ -1,0 +1,46 @@
+"""What is wrong, and the verdict that leads the screen."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Severity = Literal["info", "warning", "critical"]
+SEVERITY_RANK: dict[Severity, int] = {"info": 0, "warning": 1, "critical": 2}
+
+
+class Finding(Struct, frozen=True):
+    id: str
+    severity: Severity
+    pid: int | None
+    title: str
+    evidence: tuple[str, ...]
+    fix: str
+    fix_flags: tuple[str, ...] = ()
+    """llama-server arguments that apply the fix, in place of any of the same name."""
+    caused_by: str | None = None
+    raised_time: float = 0.0
+
+
+class Verdict(Struct, frozen=True):
+    """The root cause, or what bounds the speed when nothing is wrong."""
+
+    level: Severity | Literal["ok", "waiting"]
+    label: str
+    """One or two words in capitals: OFFLOAD."""
+    title: str
+    evidence: tuple[str, ...] = ()
+    fix: str = ""
+    finding_id: str | None = None
+    age_s: float | None = None
+    """How long ago the work that it rests on ended. None while the server works."""
+    checked: tuple[str, ...] = ()
+    """The ids of the rules that looked and found nothing."""
+    unchecked: dict[str, str] = {}
+    """The ids of the rules that could not tell, with the reason."""
+
+    @property
+    def unchecked_by_reason(self) -> dict[str, list[str]]:
+        rule_ids: dict[str, list[str]] = {}
+        for rule_id, reason in self.unchecked.items():
+            rule_ids.setdefault(reason, []).append(rule_id)
+        return rule_ids

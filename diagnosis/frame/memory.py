@@ -1,0 +1,48 @@
+"""Where a model lies, and what it takes."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+PlacementSource = Literal["log", "mapping", "flags", "vram", "ollama", "devices"]
+
+
+class Placement(Struct, frozen=True):
+    """Where the weights are. Layers are counted as llama.cpp does: blocks, plus the output."""
+
+    gpu_layers: int | None
+    total_layers: int | None
+    cpu_weight_bytes: int | None
+    """Weights that the CPU computes with. Lookup tables, which always stay there, are left out."""
+    source: PlacementSource
+    """What decided. `devices` means that the server has no GPU in use at all."""
+    estimate: bool = False
+    gpu_weight_bytes: int | None = None
+    cpu_expert_layers: int = 0
+    """Layers that count as on the GPU, yet keep their experts on the CPU."""
+
+
+class Usage(Struct, frozen=True):
+    weight_bytes: int = 0
+    kv_bytes: int = 0
+    compute_bytes: int = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.kv_bytes + self.compute_bytes
+
+
+class Memory(Struct, frozen=True):
+    vram: Usage | None = None
+    ram: Usage | None = None
+    estimate: bool = True
+    """False when the figures are the log's own."""
+    vram_held_bytes: int | None = None
+    """What the driver says that the server holds, over all GPUs."""
+    resident_bytes: int | None = None
+    swapped_bytes: int | None = None
+    limit_bytes: int | None = None
+    model_resident_share: float | None = None
+    """How much of the mapped model is in RAM."""
+    claimed_gpu_share: float | None = None
+    """The split that `ollama ps` reports."""

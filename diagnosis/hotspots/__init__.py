@@ -1,0 +1,1 @@
+"""Where the CPU's time goes, by symbol."""

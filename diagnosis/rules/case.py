@@ -1,0 +1,33 @@
+"""Everything that a rule may look at."""
+
+from dataclasses import dataclass
+
+from spilltop.diagnosis.activity.moment import Evidence, Moment
+from spilltop.diagnosis.frame.cpu import PhaseProfile
+from spilltop.diagnosis.frame.phase import Phase, ProfiledPhase, WorkPhase
+from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.memory.footprint import Footprint
+from spilltop.diagnosis.runs.history import Run
+from spilltop.probes.readings.gpu import Gpu, GpuSurvey
+from spilltop.probes.readings.sample import Server
+from spilltop.probes.readings.system import Host
+
+
+@dataclass(frozen=True)
+class Case:
+    server: Server
+    """Blank, of kind `process` with no pid, for a dmon log and for a machine with no server."""
+    host: Host | None
+    survey: GpuSurvey
+    gpus: tuple[Gpu, ...]
+    """The GPUs that this server uses, which are the only ones to judge. All, if it is blank."""
+    footprint: Footprint
+    phase: Phase
+    now: Moment
+    """The latest interval, whether it held work or not."""
+    evidence: Evidence
+    profiles: dict[ProfiledPhase, PhaseProfile]
+    requests: tuple[Request, ...]
+    recent_tokens_per_s: dict[WorkPhase, float]
+    loads: tuple[Run, ...]
+    """The models that this server's manager has loaded lately, oldest first."""

@@ -1,0 +1,1 @@
+"""Rules about cores, threads and the build."""

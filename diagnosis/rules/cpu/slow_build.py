@@ -1,0 +1,105 @@
+"""The build was compiled for an older GPU, or without this CPU's vector instructions."""
+
+from spilltop.diagnosis.frame.finding import Severity
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.text import plain
+from spilltop.probes.readings.gpu import Card
+from spilltop.probes.readings.sample import GGUF_SERVERS
+
+CPU_WEIGHT_SHARE = 0.1  # With less of the model on the CPU, its instructions hardly matter.
+VECTOR_SETS = {"avx2": "AVX2", "avx": "AVX", "asimddp": "DOTPROD"}
+"""The kernel's name and llama.cpp's, best first. AVX-512 adds too little to be worth a word."""
+KERNEL_LEVELS = {750: "integer tensor cores", 700: "tensor cores", 610: "integer dot products"}
+"""The CUDA architectures at which llama.cpp's kernels change, and what each brings."""
+
+
+def judge(case: Case) -> Answer:
+    if case.server.launch.kind not in GGUF_SERVERS or case.host is None:
+        return None
+    if case.server.log is None:
+        return CannotTell("it takes the server's log")
+    load = case.server.load
+    if load.cpu_features is None and load.cuda_architectures is None:
+        return CannotTell("the log does not list the build's features; -lv 4 adds them")
+    for gpu in case.gpus:
+        if firing := _judge_gpu(case, gpu.card, load.cuda_architectures or ()):
+            return firing
+    return _judge_cpu(case, case.host.processor.features, load.cpu_features or ())
+
+
+def _judge_gpu(case: Case, card: Card, built: tuple[int, ...]) -> Firing | None:
+    if not built or card.compute_capability is None:
+        return None
+    major, minor = card.compute_capability
+    own = 100 * major + 10 * minor
+    nearest = max((architecture for architecture in built if architecture <= own), default=0)
+    lost = next((gain for level, gain in KERNEL_LEVELS.items() if nearest < level <= own), None)
+    severity: Severity
+    if not nearest:
+        severity, title = "critical", "The build has no code for this GPU"
+    elif lost:
+        severity, title = "warning", f"The build does not use this GPU's {lost}"
+    elif nearest // 100 < major:
+        severity, title = "info", "The build runs code made for an older GPU generation"
+    else:
+        return None
+    listed = ", ".join(f"{number // 100}.{number // 10 % 10}" for number in built)
+    evidence = (
+        f"{plain(card.name)} has compute capability {major}.{minor}",
+        f"the build was compiled for {listed}",
+    )
+    option = f"-DCMAKE_CUDA_ARCHITECTURES={own // 10}"
+    return Firing(severity, title, evidence, (_rebuild(case, option),))
+
+
+def _judge_cpu(case: Case, offered: tuple[str, ...], built: tuple[str, ...]) -> Answer:
+    best = next((name for flag, name in VECTOR_SETS.items() if flag in offered), None)
+    if not built or best is None or best in built:
+        return CLEAR
+    share = _cpu_weight_share(case)
+    if share is None:
+        return CannotTell("nothing readable shows where the weights are")
+    if share < CPU_WEIGHT_SHARE:
+        return CLEAR
+    if not case.evidence.work.enough:
+        return TOO_LITTLE_WORK
+    # Only a note: BLAS may do the prefill, and RAM may bound decode whatever the instructions.
+    return Firing(
+        "info",
+        f"The build does not use this CPU's {best}",
+        (f"its log lists {', '.join(built)}", f"the CPU computes {share:.0%} of the weights"),
+        (_rebuild(case, "-DGGML_NATIVE=ON"),),
+    )
+
+
+def _cpu_weight_share(case: Case) -> float | None:
+    placement = case.footprint.placement
+    if placement is None:
+        return None
+    if placement.gpu_layers == 0:
+        return 1.0
+    on_cpu, on_gpu = placement.cpu_weight_bytes, placement.gpu_weight_bytes
+    if on_cpu and on_gpu is not None:
+        return on_cpu / (on_cpu + on_gpu)
+    return 0.0 if on_cpu == 0 else None
+
+
+def _rebuild(case: Case, option: str) -> Fix:
+    if case.server.launch.kind == "ollama":
+        return Fix("install Ollama's own latest release, which picks code to suit the machine")
+    if case.server.launch.kind == "llama-cpp-python":
+        reinstall = "pip install --force-reinstall --no-cache-dir llama-cpp-python"
+        return Fix(f"add {option} to CMAKE_ARGS, then {reinstall}")
+    return Fix(f"rebuild llama.cpp with {option}, or use an official release")
+
+
+RULE = Rule("slow-build", "BUILD", judge, symptom_of=("cpu-fallback",))

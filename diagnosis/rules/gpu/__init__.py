@@ -1,0 +1,1 @@
+"""Rules about a GPU and its bus."""

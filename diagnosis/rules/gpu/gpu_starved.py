@@ -1,0 +1,171 @@
+"""The server works, but its GPUs mostly wait. The hot symbols say for what."""
+
+from spilltop.diagnosis.activity.moment import ENOUGH_S
+from spilltop.diagnosis.frame.cpu import PhaseProfile
+from spilltop.diagnosis.frame.finding import Severity
+from spilltop.diagnosis.rules import workload
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.gpu.op_on_cpu import matching_types
+from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of, shares_layers, together
+from spilltop.diagnosis.text import size
+
+# Of the GPUs together. Healthy decode has sm above 60%, unless the model is tiny.
+BUSY_SM_PERCENT = 50
+BUSY_MEM_PERCENT = 40
+# A reading that spans a request's start or end is low too, so one high reading acquits.
+LOW_READINGS = 3
+SAMPLING_SHARE = 0.3
+WAITING_SHARE = 0.6
+TINY_MODEL_SM_PERCENT = 25  # Even the smallest keeps the fastest GPU this busy.
+TOKEN_OVERHEAD_S = 0.002  # Launching kernels and choosing a token take up to this, at best.
+COMPUTING_CPUS = 2.5  # Feeding a GPU takes one.
+DEFAULT_UBATCH = 512
+
+_Cause = tuple[Severity, str, tuple[Fix, ...]]
+
+
+def judge(case: Case) -> Answer:
+    if not _relies_on_gpus(case):
+        return None
+    if not case.evidence.work.enough:
+        return TOO_LITTLE_WORK
+    cards = meters_of(case, case.evidence.work)
+    sm, mem = load_of(case, cards)
+    if sm is None or len(cards) < len(case.gpus):
+        return CannotTell("the GPU's load is not reported")
+    recent = [card.values(lambda gpu: gpu.sm_percent)[-LOW_READINGS:] for card in cards]
+    peak = max(together(case, at_once) or 0 for at_once in zip(*recent, strict=False))
+    if max(sm, peak) >= BUSY_SM_PERCENT or (mem or 0) >= BUSY_MEM_PERCENT:
+        return CLEAR
+    profile = workload.latest_profile(case)
+    cause = _in_sampling(profile) or _by_design(case, sm, profile) or _on_the_cpu(case, profile)
+    if cause is None and _comes_in_bursts(case):
+        return CannotTell("the requests are too short for the GPU's meters")
+    severity, why, fixes = cause or _unexplained(case)
+    evidence = [str(card) for card in cards]
+    if profile:
+        top = profile.hotspots[0]
+        evidence += [profile.summary, f"the hottest symbol is {top.symbol} ({top.share:.0%})"]
+    subject = "The GPU is" if len(cards) == 1 else "The GPUs are"
+    return Firing(severity, f"{subject} {100 - sm:.0f}% idle{why}", tuple(evidence), fixes)
+
+
+def _relies_on_gpus(case: Case) -> bool:
+    footprint, launch = case.footprint, case.server.launch
+    if not case.gpus or footprint.backend == "CPU" or "--rpc" in launch.flags:
+        return False
+    listed = any(holding.process for holding in footprint.holdings)
+    return launch.pid is None or footprint.gpu_in_use or listed
+
+
+def _comes_in_bursts(case: Case) -> bool:
+    """Then every reading takes in some of the rest between requests."""
+    needed_s, latest = max(ENOUGH_S, 2 * case.now.duration_s), case.requests[-2:]
+    brief = len(latest) > 1 and max(map(workload.lasted_s, latest)) < needed_s
+    return brief or case.evidence.unbroken_s < needed_s
+
+
+def _in_sampling(profile: PhaseProfile | None) -> _Cause | None:
+    if profile is None or workload.share_of(profile, "sampling") < SAMPLING_SHARE:
+        return None
+    why = ", waiting for sampling on the CPU"
+    if any("grammar" in hotspot.symbol for hotspot in profile.hotspots[:3]):
+        return "warning", why, (Fix("simplify the request's grammar or JSON schema, or drop it"),)
+    fixes = (
+        Fix("spares sorting the whole vocabulary, unless requests override it", {"--top-k": 40}),
+        Fix("send top_k 40 in requests, and turn off penalties and DRY that you do not need"),
+    )
+    return "warning", why, fixes
+
+
+def _by_design(case: Case, sm: float, profile: PhaseProfile | None) -> _Cause | None:
+    placement = case.footprint.placement
+    if placement and placement.cpu_weight_bytes:  # partial-offload judges that design
+        why = f", as the CPU holds {size(placement.cpu_weight_bytes)} of weights"
+        return "info", why, (Fix("only fewer weights on the CPU, or faster RAM, changes that"),)
+    if workload.side_model_is_on_cpu(case):
+        fix = Fix("put it on the GPU too, if there is room")
+        return "info", ": a projector or draft is on the CPU", (fix,)
+    if workload.serves_embeddings(case):
+        return "info", ", between short texts", (Fix("send more texts in each request"),)
+    if shares_layers(case):
+        fix = Fix("sends far less between them, and is worth a try", {"--split-mode": "layer"})
+        return "info", ", waiting for each other", (fix,)
+    if _has_tiny_batches(case) or sm < TINY_MODEL_SM_PERCENT:
+        return None
+    tokens_per_s = case.evidence.work.median(lambda moment: moment.decode_tokens_per_s)
+    brief_gaps = tokens_per_s and (1 - sm / 100) / tokens_per_s <= TOKEN_OVERHEAD_S
+    if brief_gaps or workload.share_of(profile, "gpu-wait") >= WAITING_SHARE:
+        fix = Fix("one request cannot fill this GPU; parallel requests come almost free")
+        return "info", ", between kernels that are too small", (fix,)
+    return None
+
+
+def _has_tiny_batches(case: Case) -> bool:
+    prefilling = case.evidence.work.moments[-1].phase == "prefill"
+    return prefilling and case.footprint.settings.ubatch < DEFAULT_UBATCH
+
+
+def _on_the_cpu(case: Case, profile: PhaseProfile | None) -> _Cause | None:
+    """With every layer on the GPU, several busy CPUs are the fault."""
+    settings = case.footprint.settings
+    cpus = case.evidence.work.median(lambda moment: moment.cpu.cpus_used) or 0
+    if case.footprint.placement is None or not settings.kv_on_gpu:
+        return None
+    if workload.share_of(profile, "barrier") >= WAITING_SHARE:
+        fixes = (
+            Fix("is enough with every layer on the GPU", {"--threads": 1}),
+            Fix("use fewer threads"),
+        )
+        return "warning", ", as CPU threads wait for each other", fixes
+    if cpus < COMPUTING_CPUS:
+        return None
+    hint = Fix("the GPU may lack a kernel that the CPU then computes; perf's hot symbols tell")
+    mixed = settings.cache_type_k != settings.cache_type_v
+    return (
+        "warning",
+        f", while {cpus:.0f} CPUs work",
+        (matching_types(case), hint) if mixed else (hint,),
+    )
+
+
+def _unexplained(case: Case) -> _Cause:
+    settings = case.footprint.settings
+    if _has_tiny_batches(case):
+        batch = max(settings.batch, DEFAULT_UBATCH)
+        flags: dict[str, str | int] = {"--ubatch-size": DEFAULT_UBATCH, "--batch-size": batch}
+        fixes = (Fix("gives it more at a time", flags), Fix("raise the batch size"))
+        return "warning", f", fed {settings.ubatch} tokens at a time", fixes
+    suspects = "" if case.footprint.placement else "layers left on the CPU, "
+    fix = Fix(f"look for {suspects}a grammar, top_k 0 or a busy CPU; hot symbols tell which")
+    return "warning", ": something else holds the work up", (fix,)
+
+
+RULE = Rule(
+    "gpu-starved",
+    "STARVED",
+    judge,
+    symptom_of=(
+        "gpu-lost",
+        "thrashing",
+        "cpu-fallback",
+        "driver-spill",
+        "pcie-bound",
+        "partial-offload",
+        "op-on-cpu",
+        "cpu-quota",
+        "cpu-contention",
+        "threads-oversubscribed",
+        "pcie-link",
+        "small-batch",
+    ),
+)

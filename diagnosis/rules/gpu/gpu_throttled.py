@@ -1,0 +1,152 @@
+"""A GPU at work runs below its clocks: heat, its power supply, a lowered limit or a lock."""
+
+from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Severity
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.gpu_meters import IDLE_CLOCK_MHZ, Meters, load_of, meters_of
+from spilltop.probes.readings.gpu import Throttle
+
+LOADED_SM_PERCENT = 10
+HOT_C = 87  # Used where the driver gives no reasons. Most cards have begun to slow down by now.
+# Of the default limit. Down to three quarters, a cap costs a few percent.
+LOWERED_LIMIT_SHARE = 0.95
+LOW_LIMIT_SHARE = 0.75
+VERY_LOW_LIMIT_SHARE = 0.66  # A recent card keeps its clocks down to here.
+AT_LIMIT_SHARE = 0.95
+# Of the top clock, which a healthy card under load misses by 10 to 30%.
+HALVED_CLOCK_SHARE = 0.5
+KEPT_CLOCK_SHARE = 0.75
+STUCK_SM_PERCENT = 80  # Under a lighter load, low clocks are the card saving power.
+# A dmon log has no top clocks and no limits. Small server cards run this slowly by design.
+HALVED_CLOCK_MHZ = 1000
+SMALL_CARD_W = 100
+
+COOLING = Fix("improve its cooling: clear the dust, raise the fan speed, give it more air")
+POWER_SUPPLY = Fix("check its power cables and the power supply's rating")
+MAINS = Fix("plug the laptop in, and choose its performance profile")
+_BRAKES: dict[Throttle, tuple[str, tuple[Fix, ...]]] = {
+    "hardware-thermal": ("overheats, and its hardware cuts the clocks", (COOLING,)),
+    "power-brake": ("is braked by its power supply", (POWER_SUPPLY,)),
+    "thermal": ("slows down to stay cool", (COOLING,)),
+    "hardware-slowdown": ("is slowed by its hardware, for heat or power", (POWER_SUPPLY, COOLING)),
+}
+
+_Fault = tuple[Severity, str, tuple[Fix, ...]]
+
+
+def judge(case: Case) -> Answer:
+    if not case.gpus:
+        return None
+    if not case.evidence.work.enough:
+        return TOO_LITTLE_WORK
+    cards = [card for card in meters_of(case, case.evidence.work) if _sensors(card)]
+    if not cards:
+        return CannotTell("the GPU's clocks, power and temperature are not reported")
+    loaded = [card for card in cards if (sm := card.sm) is None or sm >= LOADED_SM_PERCENT]
+    held = [(_braked(card) or _capped(card), card) for card in loaded]
+    faults = [(fault, card) for fault, card in held if fault]
+    faults += _stuck(case, [card for fault, card in held if not fault])
+    if not faults:
+        return CLEAR
+    (severity, what, fixes), card = max(faults, key=lambda pair: SEVERITY_RANK[pair[0][0]])
+    evidence = tuple(f"{card}, {_describe(card)}" for _, card in faults)
+    return Firing(severity, f"{card.name} {what}", evidence, fixes)
+
+
+def _sensors(card: Meters) -> bool:
+    return any(
+        gpu.throttles is not None or gpu.sm_clock_mhz or gpu.power_limit_w or gpu.temperature_c
+        for gpu in card.readings
+    )
+
+
+def _lasts(card: Meters, reason: Throttle) -> bool:
+    """A reason can flash up as the card changes its power state."""
+    return 2 * sum(reason in (gpu.throttles or ()) for gpu in card.readings) > len(card.readings)
+
+
+def _braked(card: Meters) -> _Fault | None:
+    reason = next((reason for reason in _BRAKES if _lasts(card, reason)), None)
+    if reason:
+        halved = card.clock_under(HALVED_CLOCK_SHARE, IDLE_CLOCK_MHZ)
+        return "critical" if halved else "warning", *_BRAKES[reason]
+    temperature = card.median(lambda gpu: gpu.temperature_c) or 0
+    if temperature >= HOT_C and all(gpu.throttles is None for gpu in card.readings):
+        return "warning", f"runs at {temperature:.0f} °C, hot enough to slow down", (COOLING,)
+    return None
+
+
+def _capped(card: Meters) -> _Fault | None:
+    power = card.median(lambda gpu: gpu.power_w) or 0
+    limit, default = card.readings[-1].power_limit_w, card.card.default_power_limit_w
+    if not _lasts(card, "power-cap") and not (limit and power >= AT_LIMIT_SHARE * limit):
+        return None
+    if limit and default and limit < LOWERED_LIMIT_SHARE * default:
+        clock, top = card.median(lambda gpu: gpu.sm_clock_mhz), card.card.max_sm_clock_mhz
+        keeps_clock = clock and top and clock >= KEPT_CLOCK_SHARE * top
+        low = limit < (VERY_LOW_LIMIT_SHARE if keeps_clock else LOW_LIMIT_SHARE) * default
+        what = f"is held to {limit:.0f} W of its default {default:.0f} W"
+        return "warning" if low else "info", what, (_restore_limit(card, default),)
+    if not card.clock_under(HALVED_CLOCK_SHARE, HALVED_CLOCK_MHZ):
+        return None  # at full load, every card meets its cap
+    maybe_lowered = default is None and power > SMALL_CARD_W
+    fix = Fix("see `nvidia-smi -q -d POWER` for a higher limit, and set it with `-pl`")
+    fixes = (fix,) if card.card.vendor == "nvidia" else (Fix("raise the limit, if it allows"),)
+    return "warning" if maybe_lowered else "info", "loses half its clock to its power limit", fixes
+
+
+def _restore_limit(card: Meters, watts: float) -> Fix:
+    if card.in_laptop:
+        return MAINS
+    if card.card.vendor == "nvidia":
+        return Fix(f"sudo nvidia-smi -i {card.card.index} -pl {watts:.0f}")
+    cap = f"/sys/bus/pci/devices/{card.card.bus_id}/hwmon/*/power1_cap"
+    return Fix(f"echo {watts * 1e6:.0f} | sudo tee {cap}")
+
+
+def _stuck(case: Case, cards: list[Meters]) -> list[tuple[_Fault, Meters]]:
+    # An APU's load can read 100% for ever, whatever it does.
+    slow = [
+        c for c in cards if c.at_idle_clocks and not (c.card.unified and c.card.vendor == "amd")
+    ]
+    if (load_of(case, slow).sm or 0) < STUCK_SM_PERCENT:
+        return []
+    return [(("critical", "is busy, yet stays at idle clocks", _unlock(c)), c) for c in slow]
+
+
+def _unlock(card: Meters) -> tuple[Fix, ...]:
+    power = (
+        MAINS if card.in_laptop else Fix("check its power cables and power profile, then reboot")
+    )
+    if card.card.unified:  # A DGX Spark that has misjudged its supply stays so over a reboot.
+        power = Fix("shut down, and unplug its power supply for a minute")
+    if card.card.vendor != "nvidia":
+        return (power,)
+    command = f"sudo nvidia-smi -i {card.card.index}"
+    return (Fix(f"unlock them: {command} -rgc && {command} -rmc"), power)
+
+
+def _describe(card: Meters) -> str:
+    def figure(name: str, value: float | None, most: float | None, unit: str) -> str:
+        return f"{name}{value:.0f}{f' of {most:.0f}' if most else ''} {unit}" if value else ""
+
+    facts, limit = card.card, card.readings[-1].power_limit_w
+    figures = (
+        figure("core ", card.median(lambda g: g.sm_clock_mhz), facts.max_sm_clock_mhz, "MHz"),
+        figure("VRAM ", card.median(lambda g: g.mem_clock_mhz), facts.max_mem_clock_mhz, "MHz"),
+        figure("", card.median(lambda g: g.power_w), limit, "W"),
+        figure("", card.median(lambda g: g.temperature_c), None, "°C"),
+    )
+    reasons = (f"reason: {reason}" for reason in ("power-cap", *_BRAKES) if _lasts(card, reason))
+    return ", ".join(filter(None, (*figures, *reasons)))
+
+
+RULE = Rule("gpu-throttled", "THROTTLED", judge, symptom_of=("driver-spill",))

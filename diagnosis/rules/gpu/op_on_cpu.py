@@ -1,0 +1,152 @@
+"""Every layer is on the GPU, yet the CPU computes: the back end silently lacks a kernel."""
+
+from spilltop.diagnosis.activity.moment import Window
+from spilltop.diagnosis.frame.cpu import PhaseProfile
+from spilltop.diagnosis.frame.finding import Severity
+from spilltop.diagnosis.memory.room import MARGIN_BYTES
+from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
+from spilltop.diagnosis.rules.workload import (
+    COMPUTING,
+    FEWEST_SAMPLES,
+    share_of,
+    side_model_is_on_cpu,
+)
+from spilltop.diagnosis.text import size
+from spilltop.probes.readings.profile import NO_SYMBOL
+from spilltop.probes.readings.sample import GGUF_SERVERS
+
+COMPUTING_SHARE = 0.2
+COMPUTING_CPUS = 0.3  # Where the driver sleeps instead of spinning, a trifle is a large share.
+# Looking up embeddings converts rows on the CPU by design, so conversions alone prove nothing.
+ARITHMETIC_SHARE = 0.1
+ATTENTION_SHARE = 0.05  # Its dot products look like the weights', so a little of it decides.
+COLLAPSED_SM_PERCENT = 25
+COMMON_CACHE_TYPES = ("f16", "q8_0", "q4_0")
+"""Every back end's attention has these, when K and V match. Largest first."""
+
+_CONVERSIONS = ("quantize_row", "_to_")
+
+
+def judge(case: Case) -> Answer:
+    if not _wholly_on_gpus(case):
+        return None
+    if not case.evidence.work.enough:
+        return TOO_LITTLE_WORK
+    if side_model_is_on_cpu(case):
+        return CannotTell("a projector or a draft model was put on the CPU")
+    profiles = {
+        phase: profile
+        for phase, profile in case.profiles.items()
+        if profile.tool == "perf" and profile.samples >= FEWEST_SAMPLES
+    }
+    for phase, profile in profiles.items():
+        window = case.evidence.work if phase == "unknown" else case.evidence.of(phase)
+        if window.enough and _computes(profile, window):
+            return _firing(case, profile, window, "" if phase == "unknown" else f"in {phase}, ")
+    return CLEAR if profiles else CannotTell("it takes samples from perf")
+
+
+def _wholly_on_gpus(case: Case) -> bool:
+    footprint, placement = case.footprint, case.footprint.placement
+    if case.server.launch.kind not in GGUF_SERVERS or placement is None:
+        return False
+    return footprint.gpu_in_use and placement.cpu_weight_bytes == 0 and footprint.settings.kv_on_gpu
+
+
+def _computes(profile: PhaseProfile, window: Window) -> bool:
+    share = share_of(profile, *COMPUTING)
+    cpus = window.median(lambda moment: moment.cpu.cpus_used) or 0
+    if share < COMPUTING_SHARE or share * cpus < COMPUTING_CPUS:
+        return False
+    conversions = (h for h in profile.hotspots if any(part in h.symbol for part in _CONVERSIONS))
+    return share - sum(hotspot.share for hotspot in conversions) >= ARITHMETIC_SHARE
+
+
+def _attention_share(case: Case, profile: PhaseProfile) -> float:
+    """Under mixed cache types, the kernels that a stripped build leaves unnamed count too."""
+    settings, share = case.footprint.settings, profile.class_shares.get("attention", 0)
+    if settings.cache_type_k == settings.cache_type_v:
+        return share
+    unnamed = (h for h in profile.hotspots if (h.symbol, h.symbol_class) == (NO_SYMBOL, "weights"))
+    return share + sum(hotspot.share for hotspot in unnamed)
+
+
+def _firing(case: Case, profile: PhaseProfile, window: Window, when: str) -> Firing:
+    attention = _attention_share(case, profile) >= ATTENTION_SHARE
+    hottest = [h for h in profile.hotspots if h.symbol_class in COMPUTING][:3]
+    evidence = [
+        f"{when}{share_of(profile, *COMPUTING):.0%} of the CPU's time computes the model",
+        *(f"{hotspot.share:.0%} in {hotspot.symbol}" for hotspot in hottest),
+    ]
+    sm = load_of(case, meters_of(case, window)).sm
+    if sm is not None:
+        evidence.append(f"the GPU's sm is {sm:.0f}%")
+    if attention:
+        settings = case.footprint.settings
+        evidence.append(
+            f"the cache holds K as {settings.cache_type_k}, V as {settings.cache_type_v}"
+        )
+    return Firing(
+        _severity(sm),
+        f"The CPU computes {'attention' if attention else 'matmuls'}, with every layer on the GPU",
+        tuple(evidence),
+        _attention_fixes(case) if attention else _matmul_fixes(case),
+    )
+
+
+def _severity(sm: float | None) -> Severity:
+    if sm is None or COLLAPSED_SM_PERCENT <= sm < UNHINDERED_SM_PERCENT:
+        return "warning"
+    return "critical" if sm < COLLAPSED_SM_PERCENT else "info"
+
+
+def _attention_fixes(case: Case) -> tuple[Fix, ...]:
+    settings = case.footprint.settings
+    newer = Fix("use a newer build, whose GPU back end may have the kernel")
+    keys, values = settings.cache_type_k, settings.cache_type_v
+    if keys != values or keys not in COMMON_CACHE_TYPES:
+        return (matching_types(case), newer)
+    if not settings.flash_attention:
+        return (Fix("takes the GPU's fused attention", {"--flash-attn": "on"}), newer)
+    flags: dict[str, str | int] = {"--flash-attn": "off"}
+    if values != "f16":  # a quantised V needs flash attention
+        flags |= {"--cache-type-k": "f16", "--cache-type-v": "f16"}
+    return (Fix("avoids the missing kernel, but takes more VRAM", flags), newer)
+
+
+def matching_types(case: Case) -> Fix:
+    """As precise as the better of the two types now, where the free VRAM is known to allow it."""
+    settings, vram = case.footprint.settings, case.footprint.memory.vram
+    now = [CACHE_TYPE_BYTES[name] for name in (settings.cache_type_k, settings.cache_type_v)]
+    spare = min((gpu.vram_free_bytes or 0 for gpu in case.gpus), default=0) - MARGIN_BYTES
+    for name in COMMON_CACHE_TYPES:
+        growth = 2 * CACHE_TYPE_BYTES[name] / sum(now) - 1
+        more = vram.kv_bytes * growth if vram else float("inf")
+        if CACHE_TYPE_BYTES[name] <= max(now) and (growth <= 0 or more <= spare):
+            break
+    cost = f", for {size(more)} more VRAM" if growth > 0 else ""
+    return Fix(
+        f"keeps attention on the GPU{cost}", {"--cache-type-k": name, "--cache-type-v": name}
+    )
+
+
+def _matmul_fixes(case: Case) -> tuple[Fix, ...]:
+    backend = case.footprint.backend or "GPU"
+    return (
+        Fix(f"use a newer build: this {backend} back end lacks a kernel for the model"),
+        Fix("try a common quant, such as Q4_K_M or Q8_0"),
+    )
+
+
+RULE = Rule("op-on-cpu", "CPU OP", judge, symptom_of=("cpu-fallback", "partial-offload"))

@@ -1,0 +1,117 @@
+"""Prefill waits for the bus: for each micro-batch, the weights on the CPU are sent to the GPU."""
+
+from spilltop.diagnosis.frame.finding import Severity
+from spilltop.diagnosis.memory.plan import larger_ubatch
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of
+from spilltop.diagnosis.rules.memory import driver_spill
+from spilltop.diagnosis.rules.workload import longest_prefill
+from spilltop.diagnosis.text import size, speed, throughput
+
+# Embeddings and masks take a few hundred MB/s. Only weights take more, or much of a narrow link.
+STREAM_BYTES_PER_S = 2e9
+BUSY_MEM_PERCENT = 35
+# A GPU this busy is not kept waiting, unless the link is nearly full as well.
+BUSY_SM_PERCENT = 85
+FULL_LINK_SHARE = 0.5
+FULL_UNKNOWN_LINK_BYTES_PER_S = 8e9
+
+RAISED_UBATCH = 1024
+LARGE_UBATCH = 4096  # From here on, little is left to gain.
+# llama.cpp sends the weights for a batch of 32. Up to about this many, the CPU is done sooner.
+SHORT_PROMPT_TOKENS = 256
+SHORT_PROMPT_FIX = f"set GGML_OP_OFFLOAD_MIN_BATCH={SHORT_PROMPT_TOKENS}"
+CPU_PREFILL_PER_DECODE = 2  # The least that the CPU alone would reach.
+
+SMALLER = Fix("a smaller quant, or more VRAM, leaves less to send")
+
+
+def judge(case: Case) -> Answer:
+    if all(gpu.card.unified for gpu in case.gpus):
+        return None
+    placement, evidence = case.footprint.placement, case.evidence
+    if placement and placement.cpu_weight_bytes == 0 and not placement.estimate:
+        return CLEAR
+    phased = evidence.phased
+    window = evidence.prefill if phased else evidence.work
+    if not window.enough:
+        return CannotTell("too little prefill seen yet") if phased else TOO_LITTLE_WORK
+    cards = [card for card in meters_of(case, window) if card.rx]
+    if not cards:
+        return CannotTell("PCIe traffic is not reported")
+    card = max(cards, key=lambda card: mean(card.rx))
+    streams = card.is_streamed_to(STREAM_BYTES_PER_S)
+    if not streams or not _waits(card) or (not phased and _may_spill(card)):
+        return CLEAR
+    severity, fixes = _advice(case)
+    subject = "Prefill" if phased else "The GPU"
+    title = f"{subject} waits for weights crossing PCIe at {throughput(mean(card.rx))}"
+    return Firing(severity, title, _evidence(case, card, phased), fixes)
+
+
+def _waits(card: Meters) -> bool:
+    capacity = card.link_bytes_per_s
+    full = FULL_LINK_SHARE * capacity if capacity else FULL_UNKNOWN_LINK_BYTES_PER_S
+    has_time = (card.sm or 0) < BUSY_SM_PERCENT or mean(card.rx) >= full
+    return has_time and (card.mem or 0) < BUSY_MEM_PERCENT
+
+
+def _may_spill(card: Meters) -> bool:
+    """With no phase to go by, these meters are driver-spill's."""
+    sm, mem = card.sm or 0, card.mem or 0
+    return sm >= driver_spill.STALLED_SM_PERCENT and mem <= driver_spill.STALLED_MEM_PERCENT
+
+
+def _evidence(case: Case, card: Meters, phased: bool) -> tuple[str, ...]:
+    rx, placement = mean(card.rx), case.footprint.placement
+    share = f", {rx / capacity:.0%} of the link" if (capacity := card.link_bytes_per_s) else ""
+    lines = [f"{card}, receiving {throughput(rx)} (peak {throughput(max(card.rx))}){share}"]
+    if placement and placement.cpu_weight_bytes:
+        weights, ubatch = size(placement.cpu_weight_bytes), case.footprint.settings.ubatch
+        lines.append(f"up to {weights} of weights on the CPU are sent again every {ubatch} tokens")
+    else:
+        lines.append("in prefill, weights left on the CPU are sent again for each micro-batch")
+    if tokens_per_s := case.recent_tokens_per_s.get("prefill"):
+        lines.append(f"prefill runs at {speed(tokens_per_s)} tok/s")
+    if not phased:
+        lines.append("the phase is not known: a load or a spill can look the same")
+    return tuple(lines)
+
+
+def _advice(case: Case) -> tuple[Severity, tuple[Fix, ...]]:
+    footprint, tokens = case.footprint, longest_prefill(case)
+    if tokens is not None and tokens < SHORT_PROMPT_TOKENS:
+        speeds = case.recent_tokens_per_s
+        prefill, decode = speeds.get("prefill"), speeds.get("decode")
+        fast_enough = prefill and decode and prefill >= CPU_PREFILL_PER_DECODE * decode
+        fix = Fix(f"{SHORT_PROMPT_FIX}, so that the CPU prefills these {tokens} tokens itself")
+        older = Fix("does so for every prompt, in older builds too", {"--no-op-offload": ""})
+        return "info" if fast_enough else "warning", (fix, older)
+    ubatch, flags = footprint.settings.ubatch, larger_ubatch(footprint)
+    if tokens is not None and ubatch >= max(tokens, RAISED_UBATCH):
+        return "info", (Fix(f"a larger -ub helps only prompts of over {ubatch:,} tokens"), SMALLER)
+    caveat = ""
+    if not (footprint.split and footprint.room) and ubatch < LARGE_UBATCH:
+        flags = {"--ubatch-size": LARGE_UBATCH, "--batch-size": LARGE_UBATCH}
+        caveat = " (if VRAM runs out, keep more on the CPU with --n-cpu-moe or -ngl)"
+    elif flags and "--n-cpu-moe" not in flags and footprint.settings.n_cpu_moe:
+        caveat = " (the present --n-cpu-moe leaves room for it)"
+    fixes = [Fix(f"sends the weights less often{caveat}", flags)] if flags else []
+    if tokens is None:
+        fixes.append(Fix(f"if prompts are short, {SHORT_PROMPT_FIX}"))
+    fixes.append(SMALLER)
+    return "warning" if flags and ubatch < LARGE_UBATCH else "info", tuple(fixes)
+
+
+RULE = Rule(
+    "pcie-bound", "PCIE BOUND", judge, symptom_of=("thrashing", "driver-spill", "partial-offload")
+)

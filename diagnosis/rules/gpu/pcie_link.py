@@ -1,0 +1,134 @@
+"""Under load, a card's link is worse than its own, or keeps resending packets."""
+
+import math
+from itertools import pairwise
+
+from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Severity
+from spilltop.diagnosis.rules.base import (
+    CLEAR,
+    TOO_LITTLE_WORK,
+    Answer,
+    CannotTell,
+    Firing,
+    Fix,
+    Rule,
+)
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.gpu_meters import (
+    STREAM_LINK_SHARE,
+    Meters,
+    mean,
+    meters_of,
+    shares_layers,
+)
+from spilltop.diagnosis.text import throughput
+from spilltop.probes.readings.gpu import Link
+
+LOADED_SM_PERCENT = 10
+# Below this, a card may still drop to a slower generation to save power.
+FULL_POWER_SM_PERCENT = 50
+# GPUs that share a model wait on each transfer, so a very narrow link hurts before it is crowded.
+NARROW_BYTES_PER_S = 2e9
+NARROW_CROWDED_SHARE = 0.1
+CRIPPLED_SHARE = 1 / 16  # Of the card's own link.
+ORDINARY_SHARE = 0.45  # A runner with two x8 slots, or one a generation older, has no better.
+# Within the window. A sound link has a few an hour.
+SOME_REPLAYS = 5
+MANY_REPLAYS = 100
+
+RESEAT = "reseat the card, and replace its riser or cable if it has one"
+
+
+def judge(case: Case) -> Answer:
+    if all(gpu.card.unified for gpu in case.gpus):
+        return None
+    if not case.evidence.work.enough:
+        return TOO_LITTLE_WORK
+    if all(gpu.link is None and gpu.pcie_replays is None for gpu in case.gpus):
+        return CannotTell("the PCIe link is not reported")
+    cards = meters_of(case, case.evidence.work)
+    faults = [*(_narrow(case, card) for card in cards), *map(_replays, cards)]
+    if case.evidence.prefill.enough:
+        # Prefill is when a link is needed, so only a better link acquits it, and decode does not.
+        for then, now in zip(meters_of(case, case.evidence.prefill), cards, strict=True):
+            if (now.link_bytes_per_s or 0) <= (then.link_bytes_per_s or 0):
+                faults.append(_narrow(case, then))
+    return max(filter(None, faults), key=lambda f: SEVERITY_RANK[f.severity], default=CLEAR)
+
+
+def _narrow(case: Case, card: Meters) -> Firing | None:
+    own = card.card.own_link or card.card.slot_link
+    links = [gpu.link for gpu in card.readings if gpu.link]
+    if own is None or not links:
+        return None
+    slot, link = card.card.slot_link or own, max(links, key=_capacity)
+    traffic = max(mean(card.rx), mean(card.tx))
+    crowded = traffic >= STREAM_LINK_SHARE * _capacity(link)
+    if not crowded and (card.sm or 0) < LOADED_SM_PERCENT:
+        return None
+    may_save_power = not crowded and (card.sm or 0) < FULL_POWER_SM_PERCENT
+    waking = _capacity(Link(slot.generation, link.width) if may_save_power else link)
+    below_slot = waking < _capacity(slot)
+    if not 0 < waking < _capacity(own) or (card.in_laptop and not below_slot):
+        return None
+    ordinary = not below_slot and waking >= ORDINARY_SHARE * _capacity(own)
+    severity: Severity = "info"
+    if crowded and _capacity(link) <= CRIPPLED_SHARE * _capacity(own):
+        severity = "critical"
+    elif (crowded and not ordinary) or _holds_up_others(case, link, traffic):
+        severity = "warning"
+    evidence = [f"{card}, on a link of {throughput(_capacity(link))}; its slot allows {slot}"]
+    if card.rx:
+        share = traffic / _capacity(link)
+        evidence.append(f"{throughput(traffic)} crosses it, {share:.0%} of that")
+    advice = RESEAT if below_slot else _better_slot(own, slot)
+    if severity == "info" and not crowded:
+        advice = f"it costs little but loading time; to mend it, {advice}"
+    detours = _detours(case, card, link) if severity != "info" or crowded else []
+    title = f"{card.name} is linked at {link}, but can do {own}"
+    return Firing(severity, title, tuple(evidence), (*detours, Fix(advice)))
+
+
+def _capacity(link: Link | None) -> float:
+    return (link and link.bytes_per_s) or 0.0
+
+
+def _holds_up_others(case: Case, link: Link, traffic: float) -> bool:
+    chatty = shares_layers(case) or traffic >= NARROW_CROWDED_SHARE * _capacity(link)
+    return len(case.gpus) > 1 and _capacity(link) < NARROW_BYTES_PER_S and chatty
+
+
+def _detours(case: Case, card: Meters, link: Link) -> list[Fix]:
+    """What spares the link without opening the machine."""
+    if shares_layers(case):
+        return [Fix("sends far less between the GPUs", {"--split-mode": "layer"})]
+    others = [gpu.card for gpu in case.gpus if gpu.card != card.card]
+    best = max(others, key=lambda other: _capacity(other.slot_link), default=None)
+    placement = case.footprint.placement
+    streams = placement and placement.cpu_weight_bytes and card.is_streamed_to(math.inf)
+    if streams and best and _capacity(best.slot_link) > _capacity(link):
+        return [Fix(f"make GPU {best.index} the first device, which is sent the CPU's weights")]
+    return []
+
+
+def _better_slot(own: Link, slot: Link) -> str:
+    if slot.width < own.width:
+        return f"move the card to a slot or riser with {own.width} lanes from the CPU"
+    return f"set the slot to gen {own.generation} in the firmware, if the runner offers it"
+
+
+def _replays(card: Meters) -> Firing | None:
+    counts = card.values(lambda gpu: gpu.pcie_replays)
+    rises = [after - before for before, after in pairwise(counts) if after > before]
+    # A single jump comes with a change of link speed.
+    if len(rises) < 2 or sum(rises) < SOME_REPLAYS:
+        return None
+    return Firing(
+        "warning" if sum(rises) >= MANY_REPLAYS else "info",
+        f"The PCIe link of {card.name} keeps resending packets",
+        (f"its replay counter rose by {sum(rises):,.0f} to {counts[-1]:,.0f}: a poor signal",),
+        (Fix(RESEAT), Fix("set the slot one generation lower in the firmware")),
+    )
+
+
+RULE = Rule("pcie-link", "PCIE LINK", judge)

@@ -1,0 +1,1 @@
+"""Rules about where the model lies, and whether it fits."""

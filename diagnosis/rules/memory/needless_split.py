@@ -1,0 +1,56 @@
+"""A model that fits one GPU is spread over several, which then take turns."""
+
+from dataclasses import replace
+
+from spilltop.diagnosis.advice import memory as advice
+from spilltop.diagnosis.memory.search import all_on_gpu, fits, is_whole
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.text import plain, size
+from spilltop.probes.readings.gpu import Card
+
+PARALLEL_MODES = ("row", "tensor", "graph")  # These make the GPUs work at once, on purpose.
+
+
+def judge(case: Case) -> Answer:
+    footprint = case.footprint
+    split, now, room = footprint.split, footprint.settings, footprint.room
+    if len(footprint.holdings) < 2 or now.split_mode in ("none", *PARALLEL_MODES):
+        return None
+    vram = footprint.memory.vram
+    sure = all(holding.process for holding in footprint.holdings) and now.context_tokens
+    if not (split and vram and room and room.source == "driver" and sure):
+        return CannotTell("it takes the model's header, its context and the VRAM of each process")
+    alone = replace(all_on_gpu(now), tensor_split=())
+    cards = [holding.gpu.card for holding in footprint.holdings]
+    roomy = [
+        place
+        for place, size_bytes in enumerate(room.gpu_bytes)
+        if fits(split.shape, alone, replace(room, gpu_bytes=(size_bytes,)))
+    ]
+    if not roomy or not is_whole(split, now):
+        return CLEAR
+    fastest = max(roomy, key=lambda place: cards[place].bandwidth_bytes_per_s or 0)
+    return Firing(
+        "info",
+        f"Split over {len(cards)} GPUs, but its {size(vram.total_bytes)} fits on one",
+        (
+            advice.describe_usage("in VRAM", vram),
+            *map(advice.describe_vram, case.gpus),
+            "with layers split, the GPUs take turns, and each token crosses between them",
+        ),
+        _fixes(case, cards, fastest),
+    )
+
+
+def _fixes(case: Case, cards: list[Card], place: int) -> tuple[Fix, ...]:
+    text = f"keeps it on the {plain(cards[place].name)}"
+    if len({card.name for card in cards}) > 1:  # CUDA numbers unlike cards by speed, not by slot.
+        text += " (--list-devices confirms its number)"
+    hiding = Fix(f"show the server only GPU {cards[place].index}")
+    if case.server.launch.kind == "ollama":
+        return (Fix("unset OLLAMA_SCHED_SPREAD if it is set"), hiding)
+    return (Fix(text, {"--split-mode": "none", "--main-gpu": place}), hiding)
+
+
+RULE = Rule("needless-split", "SPLIT", judge)

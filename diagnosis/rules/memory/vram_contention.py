@@ -1,0 +1,118 @@
+"""Other processes hold VRAM that the model needs."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from spilltop.diagnosis.advice import memory as advice
+from spilltop.diagnosis.advice.memory import CROWDING_BYTES, MATERIAL_SPEED_UP, Planner
+from spilltop.diagnosis.memory.devices import Holding, others_on
+from spilltop.diagnosis.memory.plan import room_on, usable_gpus
+from spilltop.diagnosis.memory.split import split_for
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.text import plain, size
+from spilltop.probes.readings.gpu import GpuProcess
+
+NAMED_PROCESSES = 4
+
+
+class Crowd(NamedTuple):
+    planner: Planner
+    by_gpu: list[list[GpuProcess]]
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(map(advice.held_by, self.by_gpu))
+
+    @property
+    def largest_first(self) -> list[GpuProcess]:
+        """One entry for each process, with what it holds over all the GPUs."""
+        pids = {p.pid: p for processes in self.by_gpu for p in processes}
+        merged = [
+            GpuProcess(pid, process.name, self.only(pid).held_bytes)
+            for pid, process in pids.items()
+        ]
+        return sorted(merged, key=lambda process: -(process.vram_bytes or 0))
+
+    @property
+    def freed(self) -> Planner:
+        room = self.planner.room.plus([advice.held_by(processes) for processes in self.by_gpu])
+        return replace(self.planner, room=room)
+
+    @property
+    def fix(self) -> Fix:
+        largest = self.largest_first[0]
+        alone = self.only(largest.pid)
+        enough = alone.held_bytes == self.held_bytes or alone.freed.is_whole(alone.freed.best())
+        others = "" if enough else " and the others"
+        flags = "" if self.planner.now.placed_by_server else " with more on the GPU"
+        whom = advice.describe_process(largest)
+        return Fix(f"close {whom}{others}, then reload{flags}: {self.gain}")
+
+    @property
+    def gain(self) -> str:
+        best = self.freed.best()
+        if self.freed.is_whole(best):
+            return "every layer fits"
+        before = split_for(self.planner.shape, self.planner.best()).cpu_weight_bytes
+        moved = before - split_for(self.planner.shape, best).cpu_weight_bytes
+        return f"{size(moved)} more of the model fits" if moved > 0 else "no more of the model fits"
+
+    def only(self, pid: int) -> "Crowd":
+        return Crowd(self.planner, [[p for p in each if p.pid == pid] for each in self.by_gpu])
+
+
+def contention(case: Case) -> Crowd | None:
+    """The processes to blame, if closing them would help materially."""
+    placement = case.footprint.placement
+    if placement is None or not placement.cpu_weight_bytes:
+        return None
+    if placement.gpu_layers != 0:
+        planner, by_gpu = Planner.of(case), advice.rivals(case)
+    elif advice.is_crowded_out(case):
+        planner = Planner.of(case, room_on(case.survey.gpus))
+        everyone = (others_on(Holding(gpu, None)) for gpu in usable_gpus(case.survey.gpus))
+        pid = case.server.launch.pid
+        by_gpu = [advice.closable([p for p in each if p.pid != pid]) for each in everyone]
+    else:
+        return None
+    if planner is None or planner.room.source != "driver":
+        return None
+    crowd = Crowd(planner, by_gpu)
+    if crowd.held_bytes < CROWDING_BYTES or planner.is_whole(planner.best()):
+        return None
+    freed = crowd.freed.best()
+    helps = planner.is_whole(freed) or planner.speed_up(freed, planner.best()) >= MATERIAL_SPEED_UP
+    return crowd if helps else None
+
+
+def judge(case: Case) -> Answer:
+    footprint = case.footprint
+    if not case.survey.gpus or footprint.placement is None:
+        return None
+    crowd = contention(case)
+    if crowd is None:
+        blind = footprint.split is None or any(h.held_bytes is None for h in footprint.holdings)
+        if blind and footprint.placement.cpu_weight_bytes:
+            return CannotTell("it takes the model's header, and the VRAM of each process")
+        return CLEAR
+    processes, planner = crowd.largest_first, crowd.planner
+    name = plain(processes[0].name or "another process")[:16]
+    who = f"{name} holds" if len(processes) == 1 else f"{len(processes)} others hold"
+    evidence = (
+        *(
+            f"{advice.describe_process(p)} holds {size(p.vram_bytes or 0)}: "
+            f"without it, {crowd.only(p.pid).gain}"
+            for p in processes[:NAMED_PROCESSES]
+        ),
+        *map(advice.describe_vram, case.gpus or case.survey.gpus),
+        planner.describe_room(),
+    )
+    on_cpu = size(planner.split.cpu_weight_bytes)
+    title = f"{who} {size(crowd.held_bytes)}, so {on_cpu} runs on the CPU"
+    whole = replace(crowd.freed.best(), tensor_split=planner.now.tensor_split)
+    beside = [planner.fix(s, "makes room beside it") for s in planner.smaller_caches(whole)]
+    return Firing("warning", title, evidence, (crowd.fix, *beside[:1]))
+
+
+RULE = Rule("vram-contention", "VRAM HELD", judge, immediate=True)

@@ -1,0 +1,89 @@
+"""A manager such as Ollama keeps loading a model that it has just had."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Fix, Rule
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.runs.history import Run, changed_settings
+from spilltop.diagnosis.text import duration
+
+RELOADS = 2  # one is someone trying a setting
+WITHIN_S = 300.0  # Ollama's default keep-alive: slower loads than this are its ordinary unloading
+AT_ONCE_S = 3.0  # a load this soon after an unload was what caused it
+LISTED = 4
+
+
+class _Reload(NamedTuple):
+    before: Run
+    after: Run
+
+
+def judge(case: Case) -> Answer:
+    loads = [run for run in case.loads if run.launch.manager_pid]
+    if not loads:
+        return None
+    now = max(run.seen_at for run in case.loads)
+    reloads = [
+        _Reload(before, run)
+        for index, run in enumerate(loads)
+        if now - run.began_at <= WITHIN_S and (before := _last_load_of(run, loads[:index]))
+    ]
+    own = next((_model(run) for run in loads if run.launch == case.server.launch), None)
+    is_bystander = own is not None and own not in {_model(reload.after) for reload in reloads}
+    if len(reloads) < RELOADS or is_bystander:
+        return CLEAR
+    cause, fix = _cause(reloads[-1], loads, ollama=case.server.launch.kind == "ollama")
+    span = duration(reloads[-1].after.began_at - reloads[0].before.seen_at)
+    return Firing(
+        "warning",
+        f"{len(reloads)} reloads in {span}: {cause}",
+        tuple(map(_describe, reloads[-LISTED:])),
+        (Fix(fix),),
+    )
+
+
+def _model(run: Run) -> str | None:
+    return run.frame.model if run.frame else None
+
+
+def _last_load_of(run: Run, earlier: Sequence[Run]) -> Run | None:
+    """Of the same model, if it was in memory a short while before."""
+    same = [old for old in earlier if old.ended and _model(run) and _model(old) == _model(run)]
+    return same[-1] if same and run.began_at - same[-1].seen_at <= WITHIN_S else None
+
+
+def _cause(reload: _Reload, loads: Sequence[Run], *, ollama: bool) -> tuple[str, str]:
+    before, after = reload
+    changes = changed_settings(before, after)
+    if "--ctx-size" in changes:
+        one, other = changes["--ctx-size"]
+        fix = "make every client send the same num_ctx, or none" if ollama else "use one context"
+        return f"the context flips between {one} and {other}", fix
+    if changes:
+        return f"{', '.join(changes)} keeps changing", "make every client send the same options"
+    if any(_at_once(before, run) and _model(run) not in (None, _model(after)) for run in loads):
+        limit = "OLLAMA_MAX_LOADED_MODELS" if ollama else "the limit on loaded models"
+        return "models push each other out", f"use one model, or raise {limit} if both fit"
+    if ollama and _at_once(before, after):  # its Go runner does not show these options
+        fix = "make every client send the same num_gpu, num_thread and num_batch, and no keep_alive"
+        return "each request replaces the runner", fix
+    fix = "send no keep_alive, and set OLLAMA_KEEP_ALIVE=30m" if ollama else "unload it later"
+    return "the model is dropped after each use", fix
+
+
+def _at_once(ended: Run, begun: Run) -> bool:
+    return abs(begun.began_at - ended.seen_at) <= AT_ONCE_S
+
+
+def _describe(reload: _Reload) -> str:
+    changes = changed_settings(*reload).items()
+    changed = ", ".join(f"{name} {_shown(old)} to {_shown(new)}" for name, (old, new) in changes)
+    return f"{_model(reload.after)} loaded again, with {changed or 'no change that shows'}"
+
+
+def _shown(value: str | None) -> str:
+    return "unset" if value is None else value or "set"
+
+
+RULE = Rule("reload-churn", "RELOADS", judge, immediate=True)

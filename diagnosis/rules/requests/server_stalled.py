@@ -1,0 +1,28 @@
+"""The process is stopped, or holds a request that nothing works on."""
+
+from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Fix, Rule
+from spilltop.diagnosis.rules.case import Case
+
+
+def judge(case: Case) -> Answer:
+    process, pid = case.server.process, case.server.launch.pid
+    if process is None:
+        return None
+    if case.phase != "stalled":
+        return CLEAR
+    if process.stopped:
+        return Firing(
+            "critical",
+            "The server's process is stopped",
+            ("its state is T, as after Ctrl-Z, SIGSTOP or a debugger",),
+            (Fix(f"`fg` in its terminal, or `kill -CONT {pid}`"),),
+        )
+    return Firing(
+        "warning",
+        "A request is in flight, yet neither CPU nor GPU works on it",
+        ("the server uses no CPU, reads no disk and gives no token",),
+        (Fix("look at the server's log and `sudo dmesg`; restart it if it stays so"),),
+    )
+
+
+RULE = Rule("server-stalled", "STALLED", judge, symptom_of=("gpu-lost", "thrashing"))

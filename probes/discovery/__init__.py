@@ -1,0 +1,1 @@
+"""Which servers there are, and where they answer."""

@@ -1,0 +1,1 @@
+"""Reads one server without waking it."""

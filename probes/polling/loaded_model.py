@@ -1,0 +1,103 @@
+"""What a server has loaded: its mappings, and the header of its model."""
+
+import os
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from spilltop.probes.gguf import GgufError, read_model
+from spilltop.probes.readings.api import ApiState, Props
+from spilltop.probes.readings.model import Image, Model
+from spilltop.probes.readings.sample import Launch
+from spilltop.probes.readings.source import SourceState, SourceStatus
+from spilltop.probes.runtime.files import read_link
+from spilltop.probes.runtime.privilege import rerun_as_root
+from spilltop.probes.system.image import read_image
+
+REFRESH_S = 15.0
+
+
+class LoadedModel:
+    def __init__(self, launch: Launch, pid: int) -> None:
+        self.image: Image | None = None
+        self.model: Model | None = None
+        self.statuses: tuple[SourceStatus, ...] = ()
+        self._launch, self._pid = launch, pid
+        self._model_path: str | None = None
+        self._model_status: SourceStatus | None = None
+        self._seen: tuple[ApiState, Props] | None = None
+        self._refreshed_at = 0.0
+
+    def follow(self, state: ApiState, props: Props) -> None:
+        """Looks again when the server changes, and now and then unless it is loading."""
+        now = time.monotonic()
+        due = now - self._refreshed_at > REFRESH_S and state != "loading"
+        if due or (state, props) != self._seen:
+            self._seen, self._refreshed_at = (state, props), now
+            self._refresh(props)
+
+    def _refresh(self, props: Props) -> None:
+        """Unchanged facts stay the same objects. A header outlives its file."""
+        if (image := read_image(self._pid)) != self.image:
+            self.image = image
+        path = self._find_model(props)
+        if path and path != self._model_path:
+            self._model_path = path
+            self._read_header(path)
+        if image:
+            mapping = self._status("mapping", "ok", f"/proc/{self._pid}/maps")
+        elif Path(f"/proc/{self._pid}").exists():
+            detail = (
+                "another user's process: root would add exact placement, disk reads and the log"
+            )
+            mapping = self._status("mapping", "denied", detail, rerun_as_root())
+        else:
+            mapping = self._status("mapping", "missing", "this system has no /proc")
+        self.statuses = (mapping, self._model_status) if self._model_status else (mapping,)
+
+    def _find_model(self, props: Props) -> str | None:
+        """The path as the server sees it, with links resolved as they are in its mappings."""
+        flags = self._launch.flags
+        mapped = [span.file for span in self.image.ranges] if self.image else []
+        named = props.model_path or flags.get("--model")
+        if not named:
+            helpers = {Path(flags.get(name, "")).name for name in ("--mmproj", "--model-draft")}
+            return next((file for file in mapped if Path(file).name not in helpers), None)
+        return str(Path(read_link(f"/proc/{self._pid}/cwd") or "", named))
+
+    def _read_header(self, path: str) -> None:
+        inside = f"/proc/{self._pid}/root"
+        # Another user's root is closed to us, but outside a container it is our own.
+        prefix = inside if os.access(inside, os.X_OK) else ""
+        self.model = None
+        try:
+            if not Path(path).is_absolute():
+                raise GgufError(f"{path} is relative to a directory that we may not see")
+            if not prefix and self._launch.supervisor == "container":
+                raise GgufError(f"{path} is inside a container whose files we may not see")
+            model = read_model(Path(prefix + path))
+        except GgufError as error:
+            remedy = "" if self.image else rerun_as_root()
+            detail = str(error).replace(prefix, "")
+            self._model_status = self._status(
+                "model", "denied" if remedy else "failed", detail, remedy
+            )
+            return
+        self.model = replace(model, files=tuple(_as_mapped(file, prefix) for file in model.files))
+        self._model_status = self._status("model", "ok", path)
+
+    def _status(self, name: str, state: SourceState, detail: str, remedy: str = "") -> SourceStatus:
+        return SourceStatus(name, state, detail, remedy, self._pid)
+
+
+def _as_mapped(file: str, prefix: str) -> str:
+    """The kernel's own name for the file, which is what /proc/PID/maps shows."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY)
+    except OSError:
+        return file.removeprefix(prefix)
+    try:
+        return read_link(f"/proc/self/fd/{descriptor}") or file
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,192 @@
+"""Everything about one server that can block, on a thread of its own.
+
+One thread does it all in order, so a state of `ready` never comes with a mapping from the load.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from spilltop.probes.discovery.endpoint import Endpoint
+from spilltop.probes.discovery.scan import Found
+from spilltop.probes.polling.gate import Gate
+from spilltop.probes.polling.http import Http
+from spilltop.probes.polling.loaded_model import REFRESH_S, LoadedModel
+from spilltop.probes.readings.api import Api, ApiState, Poll, Props
+from spilltop.probes.readings.model import Image, Model
+from spilltop.probes.readings.sample import Launch
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.runtime.background import drain
+from spilltop.probes.runtime.unavailable import Unavailable
+from spilltop.probes.servers.base import Client
+from spilltop.probes.system.sockets import count_connections
+
+GATE_PERIOD_S = 0.25
+RETRY_S = 0.5
+LONGEST_RETRY_S = 4.0
+HELD_POLL_S = 0.3
+HUNG_POLL_S = 120.0
+_UNREAD_POLLS = 1024
+_UNSETTLED: tuple[str, ...] = ("connecting", "loading", "unreachable")
+
+
+@dataclass(frozen=True)
+class Known:
+    state: ApiState = "connecting"
+    props: Props = Props()  # noqa: RUF009
+    pollable: bool = False
+    endpoint: Endpoint | None = None
+    image: Image | None = None
+    model: Model | None = None
+    statuses: tuple[SourceStatus, ...] = ()
+    has_no_socket: bool = False
+
+
+class Poller:
+    def __init__(
+        self,
+        found: Found,
+        new_client: Callable[[Http, Launch], Client],
+        key: str | None,
+        remote: Endpoint | None,
+    ) -> None:
+        pid = found.launch.pid
+        self.known = Known(endpoint=remote)
+        self.gate = Gate(pid, is_python=found.is_python)
+        self.in_progress = False
+        self._found, self._new_client, self._key, self._remote = found, new_client, key, remote
+        self._loaded = LoadedModel(found.launch, pid) if pid else None
+        self._client: Client | None = None
+        self._polls: deque[Poll] = deque(maxlen=_UNREAD_POLLS)
+        self._pending_at: float | None = None
+        self._clients: tuple[float, int] | None = None
+        self._described_at = float("-inf")
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name=f"server-{pid}", daemon=True).start()
+
+    def read(self) -> tuple[Known, Api]:
+        known, pending_at = self.known, self._pending_at
+        polls = drain(self._polls)
+        if pending_at is not None and polls and polls[-1].asked_at >= pending_at:
+            pending_at = None  # answered between the two lines above
+        held_s = time.monotonic() - pending_at if pending_at else 0
+        if held_s > HUNG_POLL_S:
+            hung = self._status(Unavailable("stale", f"no answer for {held_s:.0f} s"))
+            known = replace(known, statuses=(hung, *known.statuses[1:]))
+        clients = self._count_clients(pending_at) if pending_at and held_s > HELD_POLL_S else None
+        return known, Api(
+            known.state,
+            known.props,
+            polls,
+            pending_at,
+            clients,
+            known.pollable,
+            known.has_no_socket,
+        )
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        retry_s = RETRY_S
+        while True:
+            try:
+                rest_s, retry_s = self._step(), RETRY_S
+            except Exception as error:  # a broken source must not take the others with it
+                self._give_up(error)
+                rest_s, retry_s = retry_s, min(2 * retry_s, LONGEST_RETRY_S)
+            if self._closed.wait(rest_s):
+                self._hang_up()
+                return
+
+    def _step(self) -> float:
+        """Returns how long to rest."""
+        client = self._client or self._connect()
+        if client is None:
+            return RETRY_S
+        if self.known.state in _UNSETTLED:
+            self._describe(client)
+            self.gate.settle()
+            return GATE_PERIOD_S if self.known.state == "ready" else RETRY_S
+        if self.in_progress or self._worth_polling(client):
+            self._poll(client)
+        if self.in_progress:
+            return client.poll_period_s
+        return 2 * client.poll_period_s if self._remote else GATE_PERIOD_S
+
+    def _worth_polling(self, client: Client) -> bool:
+        state, age_s = self.known.state, time.monotonic() - self._described_at
+        stirs, check_s = self._remote is not None or self.gate.stirs(), client.idle_check_s
+        # Going to sleep stirs the process too, and a poll would wake it. So ask about that first.
+        if (check_s and (stirs or age_s >= check_s)) or (stirs and age_s > REFRESH_S):
+            self._describe(client)
+        return stirs and state == self.known.state == "ready" and client.pollable
+
+    def _connect(self) -> Client | None:
+        endpoint = self._remote or self._found.kind.endpoint(self._found.launch)
+        if endpoint is None:
+            waiting = self._status(Unavailable("waiting", "the server does not listen yet"))
+            starting = self.known.state == "connecting"  # and not shutting down
+            self.known = replace(self.known, statuses=(waiting,), has_no_socket=starting)
+            return None
+        self.known = replace(self.known, endpoint=endpoint, has_no_socket=False)
+        http = Http(endpoint, self._key, local=self._remote is None)
+        self._client = self._new_client(http, self._found.launch)
+        return self._client
+
+    def _describe(self, client: Client) -> None:
+        state, props = client.describe()
+        self._described_at = time.monotonic()
+        self._publish(state, props, self._statuses(client))
+
+    def _poll(self, client: Client) -> None:
+        asked_at = self._pending_at = time.monotonic()
+        work = client.poll()
+        if work:
+            self._polls.append(Poll(asked_at, time.monotonic(), work.slots, work.totals))
+        self._pending_at = None
+        self.in_progress = work is not None and work.in_progress
+        if (statuses := self._statuses(client)) != self.known.statuses[: len(statuses)]:
+            self._publish(self.known.state, self.known.props, statuses)
+        self.gate.learn(found_work=self.in_progress)
+
+    def _publish(self, state: ApiState, props: Props, statuses: tuple[SourceStatus, ...]) -> None:
+        loaded, client = self._loaded, self._client
+        image = model = None
+        if loaded:
+            loaded.follow(state, props)
+            image, model, statuses = loaded.image, loaded.model, statuses + loaded.statuses
+        model = model or (client.model() if client else self.known.model)
+        pollable = client is not None and client.pollable
+        self.known = Known(state, props, pollable, self.known.endpoint, image, model, statuses)
+
+    def _statuses(self, client: Client) -> tuple[SourceStatus, ...]:
+        detail = self.known.endpoint.url if self.known.endpoint else ""
+        if self._remote and client.idle_check_s:
+            detail += ": polling leaves a sleeping model asleep, but keeps an awake one awake"
+        connected = SourceStatus("http", "ok", detail, pid=self._found.launch.pid)
+        return connected, *client.statuses()
+
+    def _give_up(self, error: Exception) -> None:
+        self._hang_up()
+        self._pending_at, self.in_progress = None, False
+        self._publish("unreachable", self.known.props, (self._status(Unavailable.of(error)),))
+
+    def _hang_up(self) -> None:
+        if self._client:
+            self._client.close()
+        self._client = None
+
+    def _status(self, trouble: Unavailable) -> SourceStatus:
+        return trouble.status("http", self._found.launch.pid)
+
+    def _count_clients(self, pending_at: float) -> int | None:
+        """Once for each held poll, as the kernel's table is slow to walk."""
+        pid, endpoint = self._found.launch.pid, self.known.endpoint
+        if pid is None or endpoint is None or endpoint.socket_path:
+            return None
+        if self._clients is None or self._clients[0] != pending_at:
+            self._clients = (pending_at, max(count_connections(pid, endpoint.port) - 1, 0))
+        return self._clients[1]

@@ -1,0 +1,141 @@
+"""Gathers one server's sources into its reading."""
+
+import os
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from spilltop.probes.discovery.endpoint import Endpoint
+from spilltop.probes.discovery.scan import Found
+from spilltop.probes.discovery.workers import Workers
+from spilltop.probes.logs import LogProbe
+from spilltop.probes.polling.passive import PassiveReader
+from spilltop.probes.polling.poller import Poller
+from spilltop.probes.polling.segments import SentSegments
+from spilltop.probes.profilers import Profiler
+from spilltop.probes.readings.gpu import GpuSurvey
+from spilltop.probes.readings.sample import GGUF_SERVERS, Server
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.readings.system import Process
+from spilltop.probes.runtime.files import to_int
+from spilltop.probes.system.cgroup import CgroupProbe
+from spilltop.probes.system.process import ProcessProbe
+
+WORKING_CPUS = 0.1
+WORKING_SM_PERCENT = 10
+STARVED_CPUS = 0.2  # run-queue wait from which it is worth finding out who else runs
+
+
+class ServerProbe:
+    def __init__(
+        self, found: Found, key: str | None, remote: Endpoint | None, log_path: Path | None
+    ) -> None:
+        self.found = found
+        self.working = False
+        self.starved = False
+        launch, pid, new_client = found.launch, found.launch.pid, found.kind.new_client
+        self._poller = None
+        if new_client and not found.is_manager:
+            self._poller = Poller(found, new_client, key, remote)
+        self._reader = self._poller or PassiveReader(found)
+        self._process = ProcessProbe(pid, launch.started_at) if pid else None
+        self._cgroup = CgroupProbe(pid) if pid else None
+        self._workers = Workers(pid) if pid and found.kind.has_workers else None
+        self._segments = _segments_for_writes(found)
+        self._earlier: tuple[float, Process] | None = None
+        self._profiler = self._native_profiler = self._log = None
+        if pid and not found.is_manager:
+            self._profiler = Profiler(pid, found.is_python)
+            if found.is_python and launch.kind in GGUF_SERVERS:
+                self._native_profiler = Profiler(pid, python=False)
+        if not found.is_manager and (log_path or (pid and launch.kind in GGUF_SERVERS)):
+            self._log = LogProbe(pid, log_path or _own_log_file(found))
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """Its own, then those of its workers."""
+        pid = self.found.launch.pid
+        return (pid, *(self._workers.pids if self._workers else ())) if pid else ()
+
+    def credit(self, survey: GpuSurvey) -> GpuSurvey:
+        """The survey, with its workers' use of the GPUs under its own pid."""
+        return self._workers.credit(survey) if self._workers else survey
+
+    def read(self, survey: GpuSurvey) -> tuple[Server, tuple[SourceStatus, ...]] | None:
+        """None once the process has gone. Never blocks."""
+        process = self._read_process()
+        if self._process and process is None:
+            return None
+        pids = self.pids
+        gpu_busy = any(
+            user.pid in pids and (user.sm_percent or 0) >= WORKING_SM_PERCENT
+            for gpu in survey.gpus
+            for user in gpu.processes or ()
+        )
+        cpus, waiting = self._load_since_last(process) if process else (0, 0)
+        self.working = gpu_busy or cpus >= WORKING_CPUS
+        self.starved = waiting >= STARVED_CPUS
+        if self._poller:
+            self._poller.gate.follow(pids, gpu_busy=gpu_busy)
+            self.working |= self._poller.in_progress
+        known, api = self._reader.read()
+        serving = self.working and not (api and api.state in ("connecting", "loading"))
+        server = Server(
+            launch=self.found.launch,
+            address=known.endpoint.address if known.endpoint else None,
+            api=api,
+            process=process,
+            cgroup=self._cgroup.read() if self._cgroup else None,
+            image=known.image,
+            model=known.model,
+            log=self._log.read() if self._log else None,
+            profile=self._profiler.read(serving) if self._profiler else None,
+            native_profile=self._native_profiler.read(serving) if self._native_profiler else None,
+        )
+        others = (self._log, self._profiler, self._native_profiler)
+        return server, (*known.statuses, *(source.status() for source in others if source))
+
+    def close(self) -> None:
+        sources = (self._reader, self._workers, self._profiler, self._native_profiler, self._log)
+        for source in sources:
+            if source:
+                source.close()
+
+    def _read_process(self) -> Process | None:
+        process = self._process.read() if self._process else None
+        if process and self._workers:
+            return self._workers.add_to(process)
+        if process and self._segments and process.write_calls is None:
+            return replace(process, write_calls=self._segments.read())
+        return process
+
+    def _load_since_last(self, process: Process) -> tuple[float, float]:
+        """CPUs used, and CPUs' worth of waiting."""
+        now = time.monotonic()
+        (then, before), self._earlier = self._earlier or (now - 1, process), (now, process)
+        waited_s = _waited_s(process) - _waited_s(before)
+        return (process.cpu_s - before.cpu_s) / (now - then), waited_s / (now - then)
+
+
+def _waited_s(process: Process) -> float:
+    return sum(thread.waiting_s or 0 for thread in process.threads)
+
+
+def _own_log_file(found: Found) -> Path | None:
+    name, folder = found.launch.flags.get("--log-file"), f"/proc/{found.launch.pid}"
+    if not name:
+        return None
+    if not name.startswith("/"):
+        return Path(folder, "cwd", name)
+    # Another user's root is closed to us, but outside a container it is our own.
+    inside = found.launch.supervisor == "container" or os.access(f"{folder}/root", os.X_OK)
+    return Path(f"{folder}/root{name}" if inside else name)
+
+
+def _segments_for_writes(found: Found) -> SentSegments | None:
+    port = to_int(found.launch.flags.get("--port", "")) or 0
+    is_runner = found.launch.kind == "ollama" and not found.is_manager
+    if not is_runner or found.uid is None or not 0 < port < 1 << 16:
+        return None
+    return SentSegments(port, found.uid)

@@ -1,0 +1,1 @@
+"""What every probe runs on: threads, child processes, small reads and privileges."""

@@ -1,0 +1,69 @@
+"""Runs a source that may block apart from the tick."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from spilltop.probes.runtime.unavailable import Unavailable
+
+T = TypeVar("T")
+
+STALE_AFTER_PERIODS = 3
+
+
+class Background(Generic[T]):
+    """Calls `read` once a period on a daemon thread and keeps the newest value.
+
+    A hang shows as staleness and an exception as `error`. Neither reaches the tick or delays exit.
+    """
+
+    def __init__(self, name: str, read: Callable[[], T], period_s: float) -> None:
+        self.newest: T | None = None
+        self.error: str | None = None
+        self._read = read
+        self._period_s = period_s
+        self._read_at = time.monotonic()
+        self._tried = threading.Event()
+        self._closed = threading.Event()
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._read_at
+
+    @property
+    def stale(self) -> bool:
+        return self.age_s > STALE_AFTER_PERIODS * self._period_s
+
+    @property
+    def fresh(self) -> T | None:
+        return None if self.stale else self.newest
+
+    def wait(self, timeout_s: float) -> None:
+        """Give the first read a moment to finish."""
+        self._tried.wait(timeout_s)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self) -> None:
+        while True:
+            started_at = time.monotonic()
+            try:
+                self.newest = self._read()
+            except Exception as error:  # a broken source must not take the others with it
+                self.error = Unavailable.of(error).detail
+            else:
+                self.error = None
+                self._read_at = time.monotonic()
+            self._tried.set()
+            rest_s = max(started_at + self._period_s - time.monotonic(), self._period_s / 10)
+            if self._closed.wait(rest_s):
+                return
+
+
+def drain(arrivals: deque[T]) -> tuple[T, ...]:
+    """Takes what another thread has appended so far. Whatever it adds meanwhile stays."""
+    return tuple(arrivals.popleft() for _ in range(len(arrivals)))

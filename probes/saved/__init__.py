@@ -1,0 +1,1 @@
+"""Files that turn into Samples."""

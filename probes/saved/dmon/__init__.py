@@ -1,0 +1,146 @@
+"""Turns a saved or pasted `nvidia-smi dmon` log into Samples."""
+
+import codecs
+import io
+import re
+from collections.abc import Iterable, Iterator
+from datetime import date, datetime, time, timedelta
+from pathlib import Path
+
+from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Throttle
+from spilltop.probes.readings.sample import Sample
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.saved.dmon.table import LONGEST_LINE, DmonError, Row, Table, number
+
+__all__ = ["DmonError", "read_dmon"]
+
+_CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d)(?:\.\d+)?\s?([AaPp][Mm])?")
+_DATE = re.compile(r"(20\d\d)(\d\d)(\d\d)")
+_UNDATED = date(1970, 1, 2)  # the first day that is after the epoch in every time zone
+_LONGEST_STEP_S = 86400
+_MIB = 1 << 20
+_SILENT_ROWS_WHEN_LOST = 3
+
+
+def read_dmon(path: Path) -> Iterator[Sample]:
+    try:
+        with path.open("rb") as file:
+            text = io.TextIOWrapper(file, _encoding(file.peek(64)), errors="replace")
+            yield from _samples(Table(iter(lambda: text.readline(LONGEST_LINE), "")))
+    except OSError as error:
+        raise DmonError(f"cannot read {path}: {error.strerror}") from error
+    except DmonError as error:
+        raise DmonError(f"{path}: {error}") from None
+
+
+def _encoding(start: bytes) -> str:
+    if start.startswith(codecs.BOM_UTF16_LE) or start[1:4:2] == b"\0\0":
+        return "utf-16-le"
+    if start.startswith(codecs.BOM_UTF16_BE) or start[0:3:2] == b"\0\0":
+        return "utf-16-be"
+    return "utf-8"
+
+
+def _samples(table: Table) -> Iterator[Sample]:
+    clock = _Clock()
+    silent_rows: dict[int, int] = {}
+    for rows in _rounds(table.rows()):
+        clock.advance(rows[0], table.delay_s)
+        gpus = []
+        for gpu in map(_gpu, rows):
+            index = gpu.card.index
+            if gpu != Gpu(gpu.card):
+                silent_rows[index] = 0
+            elif index in silent_rows:
+                silent_rows[index] += 1
+            lost = silent_rows.get(index, 0) >= _SILENT_ROWS_WHEN_LOST
+            gpus.append(Gpu(gpu.card, "lost") if lost else gpu)
+        detail = f"incomplete rows skipped: {table.skipped}" if table.skipped else ""
+        source = SourceStatus("dmon log", "ok", detail)
+        survey = GpuSurvey(tuple(gpus))
+        yield Sample(clock.elapsed_s, clock.now.timestamp(), survey=survey, sources=(source,))
+
+
+def _rounds(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """dmon prints one row for each GPU, in order, and then starts again."""
+    current: list[Row] = []
+    for row in rows:
+        if current and _index(row) <= _index(current[-1]):
+            yield current
+            current = []
+        current.append(row)
+    yield current
+
+
+class _Clock:
+    """Follows the log's timestamps, or counts where it has none."""
+
+    def __init__(self) -> None:
+        self.now = datetime.combine(_UNDATED, time())
+        self.elapsed_s = 0.0
+        self._started = False
+
+    def advance(self, row: Row, delay_s: float) -> None:
+        stamp = self._stamp(row)
+        if self._started:
+            step_s = (stamp - self.now).total_seconds() if stamp else 0
+            self.elapsed_s += step_s if 0 < step_s <= _LONGEST_STEP_S else delay_s
+            stamp = stamp or self.now + timedelta(seconds=delay_s)
+        self.now, self._started = stamp or self.now, True
+
+    def _stamp(self, row: Row) -> datetime | None:
+        clock = _CLOCK.fullmatch(row.get("time", ""))
+        day = _DATE.match(re.sub(r"\D", "", row.get("date", "")))
+        if not clock:
+            return None
+        hour, minute, second = map(int, clock.groups()[:3])
+        if clock[4]:
+            hour = hour % 12 + (12 if clock[4].lower() == "pm" else 0)
+        try:
+            today = date(*map(int, day.groups())) if day else self.now.date()
+            stamp = datetime.combine(today, time(hour, minute, second))
+        except ValueError:
+            return None
+        past_midnight = not day and self.now - stamp > timedelta(hours=12)
+        return stamp + timedelta(days=past_midnight)
+
+
+def _gpu(row: Row) -> Gpu:
+    def cell(*columns: str, scale: float = 1, most: float = 1e9) -> float | None:
+        values = (number(row.get(column, "")) for column in columns)
+        return next((v * scale for v in values if v is not None and v <= most), None)
+
+    def whole(column: str, scale: int = 1) -> int | None:
+        value = cell(column, scale=scale)
+        return None if value is None else int(value)
+
+    def traffic(column: str, gpm_column: str) -> float | None:
+        value = cell(column, scale=1e6)
+        return cell(gpm_column, scale=_MIB) if value is None else value
+
+    violations: dict[Throttle, float | None] = {
+        "power-cap": cell("pviol"),
+        "thermal": cell("tviol"),
+    }
+    known = any(value is not None for value in violations.values())
+    sm, mem = cell("sm", most=100), cell("mem", most=100)
+    # A GB10 has no bus and no VRAM to report, and leaves `mem` at 0 however hard it works.
+    unified = (sm or 0) >= 50 and mem == 0 and "-" in map(row.get, ("rxpci", "fb", "mclk"))
+    return Gpu(
+        Card(_index(row), "nvidia", "NVIDIA GPU"),
+        sm_percent=sm,
+        mem_percent=None if unified else mem,
+        pcie_rx_bytes_per_s=traffic("rxpci", "pcirx"),
+        pcie_tx_bytes_per_s=traffic("txpci", "pcitx"),
+        pcie_replays=whole("pci"),
+        vram_used_bytes=whole("fb", _MIB),
+        power_w=cell("pwr"),
+        temperature_c=cell("gtemp", "temp"),
+        sm_clock_mhz=whole("pclk"),
+        mem_clock_mhz=whole("mclk"),
+        throttles=tuple(name for name, value in violations.items() if value) if known else None,
+    )
+
+
+def _index(row: Row) -> int:
+    return int(number(row["gpu"]) or 0)

@@ -1,0 +1,1 @@
+"""Frames as text for other programs and people: lines, Markdown and metrics."""

@@ -1,0 +1,112 @@
+"""Frames as lines of text or JSON, for pipes and logs."""
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+
+from spilltop.diagnosis.frame import Frame, ServerFrame
+from spilltop.diagnosis.frame.finding import Finding
+from spilltop.diagnosis.frame.machine import GpuFrame, Pressure
+from spilltop.diagnosis.text import plain
+from spilltop.probes.readings.system import Resource
+
+HEADER_EVERY = 30
+_ROW = "{:<10} {:>7} {:<9} {:>7} {:>7} {:>4} {:>4} {:>6} {:>6} {:>5} {:>5} {:>5} {:>5}  {}"
+_HEADER = (
+    "time pid phase prefill decode sm mem rxpci txpci cpu mem io cpu verdict",
+    "HH:MM:SS - - tok/s tok/s % % MB/s MB/s CPUs psi% psi% psi% -",
+)
+
+
+def to_json(frame: Frame) -> str:
+    """In ASCII, so that no locale can spoil it and no name can act on a terminal."""
+    text = msgspec.json.encode(frame).decode()
+    if text.isascii() and text.isprintable():
+        return text
+    return json.dumps(json.loads(text), separators=(",", ":"))
+
+
+def print_frames(frames: Iterable[Frame], *, as_json: bool) -> None:
+    for text in map(to_json, frames) if as_json else _table(frames):
+        sys.stdout.write(text + "\n")
+        sys.stdout.flush()
+
+
+def heading(finding: Finding, name_server: bool) -> str:
+    owner = f", pid {finding.pid}" if name_server and finding.pid else ""
+    cause = f" (caused by {finding.caused_by})" if finding.caused_by else ""
+    return f"{finding.severity}: {finding.id}{owner}{cause}"
+
+
+def describe(finding: Finding, name_server: bool) -> Iterator[str]:
+    yield plain(f"{heading(finding, name_server)}: {finding.title}")
+    yield from (plain(f"  - {line}") for line in finding.evidence)
+    yield plain(f"  fix: {finding.fix}")
+
+
+def _table(frames: Iterable[Frame]) -> Iterator[str]:
+    """In the manner of dmon: a row for each server and second. All else is behind a `#`."""
+    standing: dict[tuple[str, int | None], str] = {}
+    troubled: set[tuple[str, int | None]] = set()
+    for count, frame in enumerate(frames):
+        lines = []
+        if count % HEADER_EVERY == 0:
+            lines += [
+                _ROW.format(*f"#{row}".split()).replace(" -", "  ").rstrip() for row in _HEADER
+            ]
+        lines += [_row(frame, server) for server in frame.servers or (None,)]
+        before, standing = standing, {(f.id, f.pid): f.severity for f in frame.findings}
+        for finding in frame.findings:
+            if before.get((finding.id, finding.pid)) != finding.severity:
+                lines += [f"# {line}" for line in describe(finding, len(frame.servers) > 1)]
+        lines += [f"# cleared: {key[0]}" for key in before if key not in standing]
+        failing = {(s.name, s.pid): s for s in frame.sources if s.state in ("failed", "stale")}
+        lines += [plain(f"# {s.name}: {s.detail}") for k, s in failing.items() if k not in troubled]
+        troubled = set(failing)
+        yield "\n".join(lines)
+
+
+def _row(frame: Frame, server: ServerFrame | None) -> str:
+    gpus = [gpu for gpu in frame.gpus if server is None or gpu.index in server.gpu_indices]
+
+    def busiest(of: Callable[[GpuFrame], float | None], scale: float = 1) -> str:
+        values = [value for gpu in gpus if (value := of(gpu)) is not None]
+        return _cell(max(values) / scale if values else None)
+
+    def stall(resource: Resource) -> str:
+        pressure = (server and server.pressure) or frame.pressure
+        return _cell(pressure.get(resource, Pressure()).some_percent, 1)
+
+    verdict = server.verdict if server else frame.verdict
+    simulated = " (simulated GPU)" if any(gpu.simulated for gpu in frame.gpus) else ""
+    return _ROW.format(
+        _time(frame),
+        _cell(server.pid if server else None),
+        "~" * server.phase_inferred + server.phase if server else "-",
+        _cell(server.prefill_tokens_per_s if server else None),
+        _cell(server.decode_tokens_per_s if server else None, 1),
+        busiest(lambda gpu: gpu.sm_percent),
+        busiest(lambda gpu: gpu.mem_percent),
+        busiest(lambda gpu: gpu.pcie_rx_bytes_per_s, 1e6),
+        busiest(lambda gpu: gpu.pcie_tx_bytes_per_s, 1e6),
+        _cell(server.cpu.cpus_used if server else None, 1),
+        stall("memory"),
+        stall("io"),
+        stall("cpu"),
+        (verdict.finding_id or verdict.label.lower()) + simulated,
+    )
+
+
+def _time(frame: Frame) -> str:
+    """A dmon log without timestamps is given as starting at a midnight in 1970."""
+    start = time.localtime(frame.time - frame.elapsed_s)
+    if (start.tm_year, start.tm_hour, start.tm_min, start.tm_sec) == (1970, 0, 0, 0):
+        return f"+{frame.elapsed_s:.0f}s"
+    return time.strftime("%H:%M:%S", time.localtime(frame.time))
+
+
+def _cell(value: float | None, digits: int = 0) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"

@@ -1,0 +1,89 @@
+import pytest
+
+from spilltop.diagnosis.advice.dialect import advise
+from spilltop.diagnosis.rules.base import Fix
+from spilltop.probes.readings.sample import Launch
+
+SMALLER_CONTEXT = Fix("fits every layer", {"--ctx-size": 16384})
+EXPERTS_ON_CPU = Fix("keeps the rest on the GPU", {"--n-cpu-moe": 12})
+NO_FLAG = Fix("use a smaller quant")
+
+
+def settings(kind, flags, slots=1):
+    """The advice, without the place that Ollama's settings go in."""
+    return advise([Fix("", flags)], Launch(kind), slots)[0].partition(" (")[0]
+
+
+def test_llama_server_gets_short_flags_and_the_arguments_of_the_first_choice():
+    advice, arguments = advise([SMALLER_CONTEXT, EXPERTS_ON_CPU, NO_FLAG], Launch("llama.cpp"), 4)
+    assert advice == "-c 16384 fits every layer; or --n-cpu-moe 12 keeps the rest on the GPU"
+    assert arguments == ("-c", "16384")
+
+
+def test_a_value_is_quoted_for_the_shell():
+    assert settings("llama.cpp", {"--override-tensor": "exps.*=CPU"}).endswith(" 'exps.*=CPU'")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"--ctx-size": 16384}, "OLLAMA_CONTEXT_LENGTH=4096"),
+        ({"--ctx-size": 8192, "--parallel": 1}, "OLLAMA_CONTEXT_LENGTH=8192 OLLAMA_NUM_PARALLEL=1"),
+        ({"--flash-attn": "on"}, "OLLAMA_FLASH_ATTENTION=1"),
+        ({"--flash-attn": "off"}, "OLLAMA_FLASH_ATTENTION=0"),
+        (
+            {"--cache-type-k": "q8_0", "--cache-type-v": "q8_0"},
+            "OLLAMA_KV_CACHE_TYPE=q8_0 OLLAMA_FLASH_ATTENTION=1",
+        ),
+        ({"--cache-type-k": "f16", "--cache-type-v": "f16"}, "OLLAMA_KV_CACHE_TYPE=f16"),
+        ({"--n-gpu-layers": 41}, "num_gpu=41"),
+        ({"--threads": 4, "--threads-batch": 4}, "num_thread=4"),
+        ({"--ubatch-size": 1024, "--batch-size": 2048}, "num_batch=1024"),
+    ],
+)
+def test_ollama_with_four_slots_gets_its_own_settings(flags, expected):
+    assert settings("ollama", flags, slots=4) == expected
+
+
+@pytest.mark.parametrize(
+    ("supervision", "place"),
+    [
+        ({}, "before `ollama serve`"),
+        ({"supervisor": "systemd", "unit": "llm.service"}, "`sudo systemctl edit llm.service`"),
+        ({"supervisor": "systemd", "unit": "a;b.service"}, "systemctl edit 'a;b.service'`"),
+        ({"supervisor": "container"}, "`docker run -e`, or Compose's `environment:`"),
+    ],
+)
+def test_ollamas_variables_come_with_the_place_to_set_them(supervision, place):
+    advice, arguments = advise([SMALLER_CONTEXT], Launch("ollama", **supervision), 1)
+    assert place in advice
+    assert "num_ctx overrides it" in advice
+    assert arguments == ()
+
+
+def test_ollamas_options_go_in_the_request_and_not_in_the_service():
+    launch = Launch("ollama", supervisor="systemd")
+    advice, _ = advise([Fix("fills the GPU", {"--n-gpu-layers": 41})], launch, 1)
+    assert "set num_gpu in the request's options" in advice
+    assert "systemctl" not in advice
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({"--n-gpu-layers": 33, "--ctx-size": 8192}, "--n_gpu_layers 33 --n_ctx 8192"),
+        ({"--flash-attn": "on", "--cache-type-v": "q8_0"}, "--flash_attn true --type_v 8"),
+        ({"--split-mode": "none", "--main-gpu": 1}, "--split_mode 0 --main_gpu 1"),
+        ({"--tensor-split": "3,1"}, "--tensor_split 3 1"),
+        ({"--kv-offload": ""}, "--offload_kqv true"),
+        ({"--ubatch-size": 2048}, "--n_ubatch 2048 --n_batch 2048"),
+    ],
+)
+def test_llama_cpp_python_gets_its_own_flags(flags, expected):
+    assert settings("llama-cpp-python", flags) == expected
+
+
+@pytest.mark.parametrize("kind", ["ollama", "llama-cpp-python", "vllm"])
+def test_a_fix_that_the_server_cannot_express_is_passed_over(kind):
+    assert advise([EXPERTS_ON_CPU, NO_FLAG], Launch(kind), 1) == ("use a smaller quant", ())
+    assert advise([EXPERTS_ON_CPU], Launch(kind), 1)[0] == "no setting of this server changes it"

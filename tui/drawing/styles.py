@@ -1,0 +1,42 @@
+"""The screen's colours and marks.
+
+Only the terminal's own sixteen colours are used, on its own background. They suit a light theme
+as well as a dark one, and their escape codes are the shortest. Yellow and red mean trouble.
+"""
+
+from spilltop.diagnosis.frame.phase import Phase
+
+Ink = str
+"""A Rich style, such as "bold red"."""
+
+PLAIN = ""
+STRONG = "bold"
+FAINT = "dim"
+ACCENT = "cyan"
+GOOD = "green"
+WARNING = "yellow"
+CRITICAL = "red"
+
+LEVEL_INKS = {
+    "waiting": PLAIN,
+    "ok": GOOD,
+    "info": "blue",
+    "warning": WARNING,
+    "critical": CRITICAL,
+}
+LEVEL_MARKS = {"waiting": "○", "ok": "●", "info": "◆", "warning": "▲", "critical": "■"}
+
+PHASE_INKS: dict[Phase, Ink] = {
+    "unknown": "blue",
+    "sleeping": FAINT,
+    "idle": FAINT,
+    "loading": GOOD,
+    "decode": ACCENT,
+    "prefill": "magenta",
+    "mixed": "blue",
+    "stalled": CRITICAL,
+}
+
+
+def badge(ink: Ink) -> Ink:
+    return f"bold reverse {ink}"

@@ -1,0 +1,81 @@
+"""The keys, and each meter in plain words."""
+
+from spilltop.tui.drawing.rows import Row, blank, rule, wrap
+from spilltop.tui.drawing.styles import PLAIN, STRONG
+from spilltop.tui.scene import Scene
+from spilltop.tui.screens.page import Page
+
+_SECTIONS = {
+    "keys": {
+        "enter": "The evidence for the verdict, and what could not be checked.",
+        "f": "Findings, with their times. Enter opens one and j jumps to its moment.",
+        "h d r s": "CPU hotspots, the dmon table, requests, sources.",
+        "p": "Pause or go live. Sampling goes on meanwhile.",
+        "← →": "Rewind through the last hour, ten times as fast with shift.",
+        "[ ]": "Jump to the previous or the next finding.",
+        "- +": "Zoom the timeline out or in.",
+        "tab": "Show the next server, and stay on it.",
+        "w m": "Save the last hour as a recording, or this moment as a Markdown report.",
+        "esc": "Close a view. From the overview, go live and follow the busy server.",
+        "q": "Quit.",
+    },
+    "speed": {
+        "phase": "What the server is doing. The graphs below take its colour. Mixed is one slot"
+        " in prefill while another decodes. Stalled is a request that nothing works on.",
+        "decode": "Writing the answer, a token at a time. Each token reads all the active weights,"
+        " so memory bandwidth sets the pace.",
+        "prefill": "Reading the prompt, many tokens at once. Arithmetic sets the pace. It is the"
+        " wait before the first token.",
+    },
+    "gpu": {
+        "sm": "How much of the time the GPU was running anything. If it is low while the server"
+        " works, the GPU is waiting for something else.",
+        "mem": "How much of the time the GPU's memory was being read or written, not how full it"
+        " is. High in decode is healthy.",
+        "pcie rx": "Traffic to the GPU, against what the link can carry. Gigabytes a second in"
+        " prefill are weights that live in RAM, sent over again for each batch.",
+        "pcie tx": "Traffic from the GPU.",
+        "link": "The PCIe generation and lanes. An idle card drops to a slower one to save power.",
+        "throttles": "Why the driver holds the clocks down. The power cap is normal at full load.",
+    },
+    "cpu": {
+        "cpu": "The CPUs that the server keeps busy, of those that it may use. One busy CPU"
+        " beside a busy GPU is only the driver waiting.",
+        "hotspots": "The functions that the CPU time goes to. Weights and attention mean that the"
+        " CPU runs part of the model. Barrier is threads waiting for each other.",
+        "IPC": "Instructions a cycle. When it is low and the backend idle, the CPU waits for RAM.",
+    },
+    "pressure and paging": {
+        "psi": "How much of the time tasks on this machine waited for memory, the disk (io) or a"
+        " CPU. Some: at least one waited. Full: all of them did, and the graph turns red.",
+        "cg": "The same, for the server's own cgroup: its container or service.",
+        "swap": "Memory moving to and from swap. Swap that is occupied but still does no harm.",
+        "refaults": "File pages that were dropped for lack of RAM and had to be read again.",
+        "maj flt": "How often the server stopped to wait for a page from disk.",
+        "disk rd": "What the server reads from disk: nothing, if the model stays in RAM.",
+    },
+    "memory": {
+        "VRAM": "What is used of the server's GPUs, by anyone.",
+        "RAM": "What the server holds, of its limit or the machine's RAM.",
+        "weights": "The model itself. Layers that do not fit in VRAM run on the CPU, far slower.",
+        "KV": "The cache of the conversation. It is reserved in full for the context size.",
+        "compute": "Scratch space, which grows with the micro-batch size.",
+    },
+    "marks": {
+        "~": "Estimated or inferred, not measured.",
+        "–": "Unknown. The sources (s) say why, and what would supply it.",
+        "___": "Zero in a graph. A blank is a time with no reading.",
+        "◆ ▲ ■": "A finding: for information, a warning, critical.",
+    },
+}
+_TERM_CELLS = 11
+
+
+def help_page(scene: Scene, width: int) -> Page:
+    rows: list[Row] = []
+    for number, (title, terms) in enumerate(_SECTIONS.items()):
+        rows += [[], rule(title, width)] if number else []
+        for term, meaning in terms.items():
+            lead = [(f" {term}", STRONG), blank(_TERM_CELLS - 1 - len(term))]
+            rows += wrap(lead, (meaning, PLAIN), min(width - 1, 110))
+    return Page("help", rows)
