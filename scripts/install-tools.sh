@@ -11,6 +11,8 @@ note() { echo "install-tools: $*" >&2; }
 from_debian() {
     local wanted=()
     command -v cc >/dev/null || wanted+=(gcc libc6-dev)
+    command -v c++ >/dev/null || wanted+=(g++)
+    command -v cmake >/dev/null || wanted+=(cmake)
     command -v tmux >/dev/null || wanted+=(tmux)
     command -v ip >/dev/null || wanted+=(iproute2)
     command -v prometheus >/dev/null || wanted+=(prometheus)
@@ -48,8 +50,18 @@ from_conda_forge() {
     fi
 }
 
+from_source() {
+    local folder
+    if folder=$(scripts/build-llama.sh); then
+        ln -sfn "$folder" "$tools/llama-current"
+    else
+        note "could not build current llama.cpp"
+    fi
+}
+
 from_debian
-[ -n "${LLAMA_SERVER:-}" ] || from_conda_forge llama-9222 'llama.cpp=9222=cpu*'
+[ -n "${LLAMA_SERVER:-}" ] || from_source
+from_conda_forge llama-9222 'llama.cpp=9222=cpu*'
 from_conda_forge llama-8224 'llama.cpp=8224=cpu*'
 from_conda_forge llama-5649 'llama.cpp=5649=cpu*'
 from_conda_forge ollama 'ollama=0.24.0=cpu*'

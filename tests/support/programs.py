@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 TOOLS = Path(os.environ.get("SPILLTOP_TOOLS", ROOT / ".tools"))
 SPILLTOP = [sys.executable, "-m", "spilltop"]
-DEFAULT_BUILD = 9222
+DEFAULT_BUILD = "current"
 
 
 def missing(what):
