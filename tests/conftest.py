@@ -6,6 +6,15 @@ import subprocess
 import pytest
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """What spilltop keeps between runs goes to a temporary folder, never to the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
+        yield
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """Paths of small models that real servers run: `models.tiny`, `models.dense` and so on."""

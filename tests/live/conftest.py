@@ -1,20 +1,9 @@
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
 from tests.support.llama_server import LlamaServer
 from tests.support.watcher import Watcher
-
-
-def pytest_collection_modifyitems(items):
-    """A shared host's speed can halve within seconds, so a live test gets a second try.
-
-    The summary lists each one that needed it.
-    """
-    for item in items:
-        if Path(__file__).parent in item.path.parents:
-            item.add_marker(pytest.mark.flaky(reruns=1))
 
 
 @pytest.fixture
