@@ -15,7 +15,13 @@ def has_terminal() -> bool:
     return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
 
 
-def show(frames: Iterator[Frame], banner: str = "", rewind: RewindBuffer | None = None) -> None:
+def show(
+    frames: Iterator[Frame],
+    banner: str = "",
+    rewind: RewindBuffer | None = None,
+    on_hotspots: Callable[[bool], None] | None = None,
+) -> None:
+    """`on_hotspots` is told whether the hotspot view is open, each time that this changes."""
     from spilltop.tui import app  # headless commands never import Textual
 
     app.show(
@@ -23,6 +29,7 @@ def show(frames: Iterator[Frame], banner: str = "", rewind: RewindBuffer | None 
         banner=banner,
         save_recording=partial(_save, ".jsonl.gz", rewind.save) if rewind else None,
         save_report=lambda frame: _save(".md", partial(_write_report, frame)),
+        on_hotspots=on_hotspots,
     )
 
 

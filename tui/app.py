@@ -34,9 +34,10 @@ def show(
     banner: str = "",
     save_recording: Callable[[], str] | None = None,
     save_report: Callable[[Frame], str] | None = None,
+    on_hotspots: Callable[[bool], None] | None = None,
 ) -> None:
     """Returns when the user quits. Raises what `frames` raises, and SystemExit after a signal."""
-    app = Monitor(frames, banner, save_recording, save_report)
+    app = Monitor(frames, banner, save_recording, save_report, on_hotspots)
 
     def end(number: int, _: object) -> None:
         signal.alarm(_EXIT_PATIENCE_S)
@@ -67,11 +68,12 @@ class Monitor(App[None], inherit_bindings=False):
         banner: str,
         save_recording: Callable[[], str] | None,
         save_report: Callable[[Frame], str] | None,
+        on_hotspots: Callable[[bool], None] | None,
     ) -> None:
         super().__init__(driver_class=Terminal, ansi_color=True)
         self.loop = asyncio.new_event_loop()
         self.failure: BaseException | None = None
-        self._frames = frames
+        self._frames, self._on_hotspots = frames, on_hotspots
         self._save_recording, self._save_report = save_recording, save_report
         offered = {"w save": save_recording, "m report": save_report}
         self._captions = Captions(banner, save_keys=tuple(k for k in offered if offered[k]))
@@ -103,8 +105,11 @@ class Monitor(App[None], inherit_bindings=False):
             return
         self._captions.notice = ""
         with self._viewer_lock:
+            was_open = self._viewer.view == "hotspots"
             self._viewer.press(key)
             scene = self._viewer.scene()
+        if self._on_hotspots and was_open != (self._viewer.view == "hotspots"):
+            self._on_hotspots(not was_open)
         if key == "w" and self._save_recording:
             self._save(self._save_recording)
         elif key == "m" and self._save_report and scene:
