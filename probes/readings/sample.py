@@ -1,19 +1,19 @@
 """Everything that was read at one moment."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from spilltop.probes.readings.api import Api, ApiState, Props
 from spilltop.probes.readings.gpu import GpuSurvey
+from spilltop.probes.readings.kinds import Kind as Kind
+from spilltop.probes.readings.kinds import Traits, traits_of
 from spilltop.probes.readings.log import Load, Log
 from spilltop.probes.readings.model import Image, MappedRange, Model
 from spilltop.probes.readings.profile import Profile
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Cgroup, Cores, Host, MemoryLimit, Process
 
-Kind = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9.-]{0,30}\Z")]
-"""The name that a file in probes/servers/ gives its server."""
 Supervisor = Literal["systemd", "container"]
 
 GGUF_SERVERS: tuple[Kind, ...] = ("llama.cpp", "ollama", "llama-cpp-python")
@@ -40,9 +40,13 @@ class Launch(Struct, frozen=True):
     """The systemd service that it runs in."""
 
     @property
+    def traits(self) -> Traits:
+        return traits_of(self.kind)
+
+    @property
     def is_llama_server(self) -> bool:
         """On its own, or as Ollama's runner."""
-        return self.kind == "llama.cpp" or self.program == "llama-server"
+        return self.traits.is_llama_server or self.program == "llama-server"
 
 
 class Server(Struct, frozen=True):
