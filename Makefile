@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 IMPORT_LINTER = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info >= (3, 11)))')
 
-.PHONY: run check lint test test-quick tools screenshots benchmark fuzz
+.PHONY: run check lint test test-quick coverage tools screenshots benchmark fuzz
 
 run: .venv/installed  ## start the monitor; pass options as ARGS="--pid 123"
 	@$(BIN)/spilltop $(ARGS)
@@ -20,6 +20,12 @@ test: .venv/installed-dev tools
 
 test-quick: .venv/installed-dev  ## the tests that need no server
 	$(BIN)/pytest --ignore tests/live $(ARGS)
+
+coverage: .venv/installed-dev  ## of the tests that need no server; ARGS=tests gives all
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest $(or $(ARGS),--ignore tests/live)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 fuzz: .venv/installed-dev  ## ARGS is the number of seconds
 	$(BIN)/python -m tests.fuzz $(ARGS)

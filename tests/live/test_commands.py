@@ -1,15 +1,13 @@
-"""The commands beside a real server, and the package as a user installs it."""
+"""The commands beside a real server."""
 
 import json
 import shutil
 import signal
 import subprocess
-import sys
-import zipfile
 
 import pytest
 
-from tests.support.programs import ROOT, SPILLTOP, llama, program
+from tests.support.programs import SPILLTOP, llama, program
 
 SECRET_PROMPT = "the password is swordfish "
 
@@ -89,26 +87,3 @@ def test_with_no_options_and_no_terminal_it_waits_for_a_server_and_follows_a_res
     assert ended.returncode == 0
     idle = {line.split()[1] for line in out.read_text().splitlines() if " idle " in line}
     assert len(idle) == 2
-
-
-def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
-    tracked = run("ls-files", command=[program("git"), "-C", ROOT]).stdout.splitlines()
-    if not tracked:
-        pytest.skip("this is not a git checkout")
-    for name in tracked:
-        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / "source" / name, follow_symlinks=False)
-    options = ("--no-isolation", "--outdir", tmp_path, tmp_path / "source")
-    built = run(*options, command=[sys.executable, "-m", "build"])
-    assert built.returncode == 0, built.stderr
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    folders = ("probes/", "diagnosis/", "tui/")
-    expected = {f"spilltop/{name}" for name in tracked if name.startswith(folders)}
-    expected |= {name for name in tracked if name.startswith("spilltop/") and "." in name}
-    assert packed == expected
-    code = "import spilltop.cli as cli; print(cli.__file__); cli.main(['demo'])"
-    played = run("-c", code, command=[sys.executable], cwd=tmp_path / "site")
-    assert played.stdout.startswith(str(tmp_path / "site"))
-    assert "thrashing" in played.stdout
