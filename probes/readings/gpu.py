@@ -36,6 +36,7 @@ class Card(Struct, frozen=True):
     driver_version: str | None = None
     compute_capability: tuple[int, int] | None = None
     bandwidth_bytes_per_s: float | None = None
+    """The peak of its memory, where the driver gives a bus width and a clock."""
     slot_link: Link | None = None
     """The best link that card and system allow together."""
     own_link: Link | None = None
@@ -46,6 +47,9 @@ class Card(Struct, frozen=True):
     unified: bool = False
     """Its memory is the system's RAM, and it has no PCIe link worth judging."""
     simulated: bool = False
+    pci_id: str | None = None
+    """Vendor and device, as in "1002:1586"."""
+    memory_bus_bits: int | None = None
 
 
 class GpuProcess(Struct, frozen=True):

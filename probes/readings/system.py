@@ -38,6 +38,16 @@ class Neighbour(Struct, frozen=True):
     affinity: tuple[int, ...] | None = None
 
 
+class RamBandwidth(Struct, frozen=True):
+    peak_bytes_per_s: float | None = None
+    """Transfer rate times the width of the channels in use, from the firmware's DMI tables."""
+    read_bytes_per_s: float | None = None
+    """Measured, with `read_threads` threads reading at once."""
+    thread_read_bytes_per_s: float | None = None
+    """Measured, with one thread reading."""
+    read_threads: int | None = None
+
+
 class Host(Struct, frozen=True):
     processor: Processor = Processor()
     ram_total_bytes: int | None = None
@@ -48,6 +58,7 @@ class Host(Struct, frozen=True):
     paging: Paging = Paging()
     neighbours: tuple[Neighbour, ...] | None = None
     """Surveyed only while a server waits for a CPU."""
+    ram_bandwidth: RamBandwidth | None = None
 
 
 class MemoryLimit(Struct, frozen=True):

@@ -1,0 +1,62 @@
+"""A card's memory: from its driver, else from the table, else for an integrated GPU the RAM's."""
+
+import re
+from functools import lru_cache
+from typing import Literal
+
+from msgspec import Struct
+
+from spilltop.diagnosis.cards.models import MemoryKind, Model, find_model
+from spilltop.diagnosis.cards.table import PCI_IDS
+from spilltop.probes.readings.gpu import Card
+from spilltop.probes.readings.system import RamBandwidth
+
+BandwidthSource = Literal["driver", "table", "ram-published", "ram-measured"]
+
+_NARROWEST_HBM_BITS = 1024  # one stack; the widest GDDR bus has 512
+_FASTEST_GDDR_BYTES_PER_S = 1.9e12
+_VENDOR_IDS = {"nvidia": "10de", "amd": "1002", "intel": "8086"}
+_NAMED_BY_ID = re.compile(r"\w+ GPU ([0-9a-f]{4})")  # a card that pci.ids did not list
+
+
+class CardMemory(Struct, frozen=True):
+    kind: MemoryKind
+    bytes_per_s: float | None = None
+    """The peak. From "ram-measured" it is what the CPU reached, which is less."""
+    source: BandwidthSource | None = None
+
+
+@lru_cache(maxsize=64)
+def card_memory(
+    card: Card, vram_total_bytes: int | None = None, ram: RamBandwidth | None = None
+) -> CardMemory:
+    """The size tells apart models that share a name or a PCI id."""
+    model = _model(card, vram_total_bytes)
+    kind = _kind(card, model)
+    figures: dict[BandwidthSource, float | None] = {
+        "driver": card.bandwidth_bytes_per_s,
+        "table": model.bytes_per_s if model else None,
+    }
+    if card.unified and ram:
+        figures |= {"ram-published": ram.peak_bytes_per_s, "ram-measured": ram.read_bytes_per_s}
+    known = (CardMemory(kind, figure, source) for source, figure in figures.items() if figure)
+    return next(known, CardMemory(kind))
+
+
+def _model(card: Card, vram_bytes: int | None) -> Model | None:
+    by_id = _NAMED_BY_ID.fullmatch(card.name)
+    pci_id = f"{_VENDOR_IDS[card.vendor]}:{by_id[1]}" if by_id else card.pci_id
+    # A list of models under one id is only as new as the machine's pci.ids.
+    listed = PCI_IDS.get(pci_id or "", "")
+    names = (f"{listed}/{card.name}",) if "/" in card.name else (card.name, listed)
+    return next(filter(None, (find_model(name, vram_bytes) for name in names)), None)
+
+
+def _kind(card: Card, model: Model | None) -> MemoryKind:
+    if (card.memory_bus_bits or 0) >= _NARROWEST_HBM_BITS:
+        return "hbm"
+    if model:
+        return model.kind
+    if card.unified:
+        return "unified"
+    return "hbm" if (card.bandwidth_bytes_per_s or 0) > _FASTEST_GDDR_BYTES_PER_S else "gddr"

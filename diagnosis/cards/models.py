@@ -1,0 +1,70 @@
+"""Finds a card in the table, however its driver or pci.ids spells it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from typing import Literal, NamedTuple
+
+from spilltop.diagnosis.cards import table
+
+MemoryKind = Literal["gddr", "hbm", "unified"]
+_Words = tuple[str, ...]
+
+_SIZE = re.compile(r"\b(\d{1,3}) ?gb\b")
+_MARKS = re.compile(r"\((r|tm)\)|max-q workstation")
+_LAPTOP = re.compile(r"mobile|max-q")
+_FILLER = re.compile(
+    r"nvidia|geforce|quadro|tesla|grid|jetson|amd|radeon|instinct|rx|ai|intel|data|center|gpu"
+    r"|graphics|generation|blackwell|with|engineering|reference|developer|kit|sxm\d?"
+)
+# After a model's name, these make it another model. Any other word is ignored.
+_VARIANTS = {"ti", "super", "laptop", "ada", "sff", "xt", "xtx", "gre"}
+# Drivers report a little less than the size on the box, and ECC takes a sixteenth.
+_SIZE_TOLERANCE = 0.1
+
+
+class Model(NamedTuple):
+    kind: MemoryKind
+    bytes_per_s: float
+    size_bytes: int | None
+
+
+def find_model(name: str, vram_bytes: int | None) -> Model | None:
+    """`name` may list several, as pci.ids does. Of those that it may be, this is the slowest."""
+    models = [model for part in name.split("/") for model in _starting(_words(part))]
+    if size_bytes := vram_bytes or _size_bytes(name):
+        models = [model for model in models if _has_size(model, size_bytes)] or models
+    return min(models, key=lambda model: model.bytes_per_s, default=None)
+
+
+def _has_size(model: Model, size_bytes: int) -> bool:
+    return model.size_bytes is None or abs(size_bytes / model.size_bytes - 1) < _SIZE_TOLERANCE
+
+
+def _starting(words: _Words) -> Iterable[Model]:
+    for length in range(len(words), 0, -1):
+        if words[:length] in _models():
+            others = _VARIANTS.intersection(words[length:]).difference(words[:length])
+            return () if others else _models()[words[:length]]
+    return ()
+
+
+@cache
+def _models() -> dict[_Words, list[Model]]:
+    texts: dict[MemoryKind, str] = {"gddr": table.GDDR, "hbm": table.HBM, "unified": table.UNIFIED}
+    models = defaultdict(list)
+    for kind, text in texts.items():
+        for name, gb_per_s in re.findall(r"(\w[^,=\n]*)=(\d+)", text):
+            models[_words(name)].append(Model(kind, int(gb_per_s) * 1e9, _size_bytes(name)))
+    return dict(models)
+
+
+def _words(name: str) -> _Words:
+    plain = _LAPTOP.sub("laptop", _MARKS.sub(" ", _SIZE.sub(" ", name.lower())))
+    return tuple(word for word in re.findall(r"[a-z0-9]+", plain) if not _FILLER.fullmatch(word))
+
+
+def _size_bytes(name: str) -> int | None:
+    size = _SIZE.search(name.lower())
+    return int(size[1]) << 30 if size else None

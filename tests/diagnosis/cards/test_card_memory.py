@@ -1,0 +1,82 @@
+"""Names are spelt as NVML, amdgpu, pci.ids and the device tree spell them."""
+
+import pytest
+
+from spilltop.diagnosis.cards.memory import CardMemory, card_memory
+from spilltop.probes.readings.gpu import Card
+from spilltop.probes.readings.system import RamBandwidth
+
+VENDORS = {"AMD": "amd", "Radeon": "amd", "Intel": "intel"}
+
+
+def memory(name, vram_mib=None, ram=None, **facts):
+    card = Card(0, VENDORS.get(name.split()[0], "nvidia"), name, **facts)
+    return card_memory(card, vram_mib and vram_mib << 20, ram)
+
+
+@pytest.mark.parametrize(
+    ("name", "vram_mib", "kind", "gb_per_s"),
+    [
+        ("NVIDIA GeForce RTX 4070", 12282, "gddr", 504),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", 16376, "gddr", 672),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", 16376, "gddr", 576),
+        ("NVIDIA GeForce RTX 3070 Mobile / Max-Q", None, "gddr", 448),
+        ("NVIDIA GeForce RTX 2070 with Max-Q Design", 8192, "gddr", 384),
+        ("NVIDIA GeForce RTX 3060", 12288, "gddr", 360),
+        ("NVIDIA GeForce RTX 3060", 8192, "gddr", 240),
+        ("NVIDIA GeForce RTX 3060 12GB Lite Hash Rate", None, "gddr", 360),
+        ("NVIDIA GeForce RTX 3080", 20480, "gddr", 760),
+        ("NVIDIA GeForce RTX 3050 6GB Laptop GPU", 6144, "gddr", 144),
+        ("Quadro RTX 6000", 24576, "gddr", 672),
+        ("NVIDIA RTX 6000 Ada Generation", 49140, "gddr", 960),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", 97887, "gddr", 1792),
+        ("NVIDIA A10-24Q", 24512, "gddr", 600),
+        ("Tesla V100-SXM2-16GB", 16384, "hbm", 900),
+        ("NVIDIA A100-SXM4-80GB", 81920, "hbm", 2039),
+        ("NVIDIA A100 80GB PCIe", 81920, "hbm", 1935),
+        ("NVIDIA A100-PCIE-40GB", None, "hbm", 1555),
+        ("NVIDIA H100 80GB HBM3", 81559, "hbm", 3350),
+        ("NVIDIA GB10", 122570, "unified", 273),
+        ("NVIDIA Jetson Orin Nano Engineering Reference Developer Kit Super", 7620, "unified", 102),
+        ("AMD Radeon RX 7900 XT/7900 XTX/7900 GRE/7900M", 24560, "gddr", 960),
+        ("AMD Radeon RX 7900 XT/7900 XTX/7900 GRE/7900M", 20464, "gddr", 800),
+        ("AMD Radeon RX 7900 XT/7900 XTX/7900 GRE/7900M", None, "gddr", 576),
+        ("AMD Radeon AI PRO R9700", 32624, "gddr", 640),
+        ("AMD Radeon Pro VII/Radeon Instinct MI50 32GB", 32752, "hbm", 1024),
+        ("AMD Instinct MI300X OAM", 196592, "hbm", 5300),
+        ("AMD Radeon Graphics / Radeon 8050S Graphics / Radeon 8060S", None, "unified", 256),
+        ("AMD GPU 1586", None, "unified", 256),
+        ("AMD GPU 747e", 16368, "gddr", 624),
+        ("Intel GPU e20b", None, "gddr", 456),
+        ("Intel Arc A770", 16288, "gddr", 560),
+    ],
+)
+def test_a_card_is_found_in_the_table(name, vram_mib, kind, gb_per_s):
+    assert memory(name, vram_mib) == CardMemory(kind, gb_per_s * 1e9, "table")
+
+
+@pytest.mark.parametrize(
+    "name", ["NVIDIA GeForce RTX 5080 SUPER", "NVIDIA GeForce RTX 3090 Laptop GPU", "NVIDIA GPU"]
+)
+def test_an_unlisted_card_does_not_borrow_the_figure_of_a_namesake(name):
+    assert memory(name).bytes_per_s is None
+
+
+def test_the_pci_id_serves_where_the_name_is_unknown_or_its_list_is_old():
+    assert memory("AMD Radeon Graphics", 16304, pci_id="1002:7550").bytes_per_s == 640e9
+    old_list = "AMD Radeon RX 7900 XT/7900 XTX"
+    assert memory(old_list, 16368, pci_id="1002:744c").bytes_per_s == 576e9
+
+
+def test_the_driver_is_believed_before_the_table():
+    overclocked = memory("NVIDIA GeForce RTX 3090", bandwidth_bytes_per_s=1000e9)
+    assert overclocked == CardMemory("gddr", 1000e9, "driver")
+    assert memory("NVIDIA X1", memory_bus_bits=4096).kind == "hbm"
+
+
+def test_only_an_integrated_gpu_has_the_bandwidth_of_the_ram():
+    both, measured = RamBandwidth(89.6e9, 60e9), RamBandwidth(None, 60e9)
+    name = "Intel Iris Xe Graphics"
+    assert memory(name, ram=both, unified=True) == CardMemory("unified", 89.6e9, "ram-published")
+    assert memory(name, ram=measured, unified=True) == CardMemory("unified", 60e9, "ram-measured")
+    assert memory("Intel GPU ffff", ram=both).bytes_per_s is None
