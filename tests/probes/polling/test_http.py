@@ -1,4 +1,3 @@
-import socket
 import ssl
 import subprocess
 import time
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec import Struct
 
 from spilltop.probes.discovery.endpoint import Endpoint, parse_url
-from spilltop.probes.polling import http
+from spilltop.probes.polling import http, transport
 from spilltop.probes.polling.http import Http, Reply
 from spilltop.probes.runtime.unavailable import Unavailable
 from tests.support.llama_server import free_port
@@ -38,14 +37,15 @@ def client(mock):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_named_and_the_next_request_works(mock, client, fault, monkeypatch):
+def test_a_fault_is_named_and_the_next_request_works(mock, fault, monkeypatch):
     healthy, (mock.answer, words) = mock.answer, FAULTS[fault]
-    with monkeypatch.context() as hurry, pytest.raises(Unavailable, match=words):  # noqa: PT012
-        if "drips" in fault:
-            hurry.setattr(http, "PROMPT_ANSWER_S", 0.15)
-        client.get("/props", 0.15 if fault == "hangs" else 3).json(Props)
-    mock.answer = healthy
-    assert client.get("/props").json(Props) == Props(4)
+    if "drips" in fault:
+        monkeypatch.setattr(http, "PROMPT_ANSWER_S", 0.5)
+    with closing(Http(parse_url(mock.url), KEY, local=False)) as client:
+        with pytest.raises(Unavailable, match=words):
+            client.get("/props", 0.15 if fault == "hangs" else 3).json(Props)
+        mock.answer = healthy
+        assert client.get("/props").json(Props) == Props(4)
     assert [path for path, *_ in mock.requests] == ["/props", "/props"]
 
 
@@ -80,15 +80,15 @@ def test_a_held_answer_is_awaited_for_as_long_as_the_link_lives(mock, client, mo
         time.sleep(0.3 if request.path == "/slots" else 0)
         reply([])(request)
 
-    monkeypatch.setattr(http, "FIRST_LINK_CHECK_S", 0.1)
+    monkeypatch.setattr(transport, "FIRST_LINK_CHECK_S", 0.1)
     mock.answer = prefill
     assert client.get("/slots", 60).body == b"[]"
     assert mock.requests[1][0] == "/health"
 
 
 def test_a_local_server_is_asked_nothing_more_while_it_holds_an_answer(mock, monkeypatch):
-    monkeypatch.setattr(http, "FIRST_LINK_CHECK_S", 0.02)
-    monkeypatch.setattr(http, "LINK_CHECK_S", 0.02)
+    monkeypatch.setattr(transport, "FIRST_LINK_CHECK_S", 0.02)
+    monkeypatch.setattr(transport, "LINK_CHECK_S", 0.02)
     mock.answer = hang
     with pytest.raises(Unavailable, match="/slots does not answer"):
         Http(parse_url(mock.url)).get("/slots", 0.2)
@@ -159,12 +159,8 @@ PIECES = st.sampled_from(
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)
 @given(st.sampled_from([b"", CHUNKED, CHUNKED[:17]]), st.lists(PIECES | st.binary(max_size=4)))
 def test_any_bytes_give_a_reply_or_a_named_failure(opening, pieces):
-    ours, theirs = socket.socketpair()
-    client = Http(Endpoint("127.0.0.1", 0))
-    client._connect = lambda: ours
-    with theirs, closing(client):
-        theirs.sendall(opening + b"".join(pieces))
-        theirs.shutdown(socket.SHUT_WR)
+    server = MockServer(send(opening + b"".join(pieces)))
+    with server, closing(Http(parse_url(server.url))) as client:
         try:
             outcome = client.get("/props")
         except Unavailable as trouble:
