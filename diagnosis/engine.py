@@ -18,13 +18,12 @@ from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.sample import Launch, Sample, Server
 
 _BLANK = Server(Launch("process"))
-_ServerKey = tuple[int | None, float]
 
 
 class Diagnosis:
     def __init__(self, ignored: Collection[str] = ()) -> None:
         self._rules = [rule for rule in RULES if rule.id not in ignored]
-        self._servers: dict[_ServerKey, tuple[ServerDiagnosis, Run]] = {}
+        self._servers: dict[Run, ServerDiagnosis] = {}
         self._machine: ServerDiagnosis | None = None
         self._history = RunHistory()
         self._oom_kills = OomKills(ignored)
@@ -38,8 +37,15 @@ class Diagnosis:
         if self._previous is None:
             self._began_at = sample.taken_at
         interval = interval_between(self._previous or _before_first(sample), sample)
-        self._end_departed_runs(sample)
-        results = [self._diagnose(server, interval) for server in sample.servers]
+        runs = self._history.follow(sample.servers, sample.taken_at)
+        self._servers = {
+            run: self._servers.get(run) or ServerDiagnosis(self._rules, sample.taken_at)
+            for run in runs
+        }
+        results = [
+            self._diagnose(run, server, interval)
+            for run, server in zip(runs, sample.servers, strict=True)
+        ]
         servers = tuple(frame for frame, _ in results)
         findings = [finding for _, found in results for finding in found]
         verdicts = [server.verdict for server in servers]
@@ -62,21 +68,13 @@ class Diagnosis:
             sources=sample.sources,
         )
 
-    def _end_departed_runs(self, sample: Sample) -> None:
-        for key in self._servers.keys() - map(_key, sample.servers):
-            _, run = self._servers.pop(key)
-            run.ended = True
-
     def _diagnose(
-        self, server: Server, interval: Interval
+        self, run: Run, server: Server, interval: Interval
     ) -> tuple[ServerFrame, tuple[Finding, ...]]:
-        now, key = interval.sample.taken_at, _key(server)
-        if key not in self._servers:
-            run = self._history.begin(server.launch, now)
-            self._servers[key] = (ServerDiagnosis(self._rules, now), run)
-        diagnosis, run = self._servers[key]
-        frame, findings = diagnosis.update(server, interval, self._history.loads_by(server.launch))
-        return replace(frame, comparison=self._history.record(run, frame, now)), findings
+        loads = self._history.loads_by(server.launch)
+        frame, findings = self._servers[run].update(server, interval, loads)
+        comparison = self._history.record(run, server, frame)
+        return replace(frame, id=run.server_id, comparison=comparison), findings
 
     def _diagnose_machine(self, interval: Interval) -> tuple[Verdict, tuple[Finding, ...]]:
         """With no server, a live machine's GPU work is someone else's. A dmon log's is not."""
@@ -92,10 +90,6 @@ def _before_first(sample: Sample) -> Sample:
     """Counters give no rate yet, but each line of a dmon log stands for a second by itself."""
     is_log = sample.host is None and not sample.servers
     return replace(sample, taken_at=sample.taken_at - 1) if is_log else sample
-
-
-def _key(server: Server) -> _ServerKey:
-    return server.launch.pid, server.launch.started_at
 
 
 def _gravity(verdict: Verdict) -> int:

@@ -38,3 +38,8 @@ def duration(seconds: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def setting(value: str | None) -> str:
+    """A flag's value, where None is a flag that was not given and "" is a switch."""
+    return "unset" if value is None else value or "set"

@@ -12,7 +12,7 @@ from spilltop.diagnosis.frame.machine import GpuFrame, HostFrame, PagingRates, P
 from spilltop.diagnosis.frame.memory import Memory, Placement
 from spilltop.diagnosis.frame.phase import Phase, PhaseSource, ProfiledPhase, WorkPhase
 from spilltop.diagnosis.frame.request import Request
-from spilltop.probes.readings.sample import Kind
+from spilltop.probes.readings.kinds import Kind
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Resource
 
@@ -21,6 +21,8 @@ class ServerFrame(Struct, frozen=True):
     pid: int | None
     kind: Kind
     verdict: Verdict
+    id: str = ""
+    """The same across restarts. No two servers of a Frame share one."""
     program: str = ""
     version: str | None = None
     address: str | None = None
@@ -76,3 +78,7 @@ class Frame(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     """Root causes first, then by severity."""
     sources: tuple[SourceStatus, ...] = ()
+
+    def server_of(self, finding: Finding) -> ServerFrame | None:
+        """None for a finding of the machine, or of a server that has gone."""
+        return next((server for server in self.servers if server.pid == finding.pid), None)

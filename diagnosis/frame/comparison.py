@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+Changes = dict[str, tuple[str | None, str | None]]
+"""Each setting's value before and after. None is a flag that was not given."""
+
 
 class Measure(Struct, frozen=True):
     before: float | None
@@ -11,8 +14,7 @@ class Measure(Struct, frozen=True):
 class Comparison(Struct, frozen=True):
     """This run of a server against the one that it replaced."""
 
-    changed_flags: dict[str, tuple[str | None, str | None]]
-    """Each setting's value before and after. None is a flag that was not given."""
+    changed_flags: Changes
     prefill_tokens_per_s: Measure
     decode_tokens_per_s: Measure
     first_token_s: Measure

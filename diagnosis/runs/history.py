@@ -1,34 +1,32 @@
-"""Remembers each run of a server, to compare it with the next and to notice reloads."""
+"""Follows each server from run to run, to compare the runs and to notice reloads."""
 
-import statistics
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from spilltop.diagnosis.frame import ServerFrame
-from spilltop.diagnosis.frame.comparison import Comparison, Measure
-from spilltop.diagnosis.frame.memory import Placement
-from spilltop.diagnosis.frame.request import Request
-from spilltop.probes.readings.sample import Launch
+from spilltop.diagnosis.frame.comparison import Changes, Comparison
+from spilltop.diagnosis.runs.comparison import compare
+from spilltop.diagnosis.runs.identity import Marks, marks_of, new_id
+from spilltop.probes.readings.sample import Launch, Server
 
 KEPT_RUNS = 32
-# Decode slows with depth, and a first token waits on its prompt, so only like requests compare.
-LIKE_RATIO = 1.5
-SHALLOW_TOKENS = 512
-TIMED_PREFILL_TOKENS = 32  # a shorter prefill measures overhead, not speed
-
-_Figure = Callable[[Request], float | None]
+_STARTING = ("connecting", "loading")
 
 
-@dataclass
+@dataclass(eq=False)
 class Run:
+    """One process of a server."""
+
+    server_id: str
     launch: Launch
+    marks: Marks
     began_at: float
     seen_at: float
     ended: bool = False
+    identified: bool = False
+    """Whether its id is final: it has taken an earlier run's, or has started up without."""
     frame: ServerFrame | None = None
     """The latest one in which the model was loaded."""
-    replaces: "Run | None" = None
 
     @property
     def settings(self) -> dict[str, str]:
@@ -37,7 +35,7 @@ class Run:
             return self.launch.flags
         flags = {name: value for name, value in self.frame.flags.items() if name != "--port"}
         flags |= self.launch.environment or {}
-        if self.launch.kind == "ollama":
+        if self.launch.traits.has_daemon:
             flags.pop("--model", None)  # a blob's digest: the name says more
             if self.frame.model:
                 flags["--model"] = self.frame.model
@@ -48,14 +46,28 @@ class Run:
 
 class RunHistory:
     def __init__(self) -> None:
-        self._runs: deque[Run] = deque()
+        self._runs: list[Run] = []
+        """Oldest first."""
+        self._running: dict[tuple[int | None, float], Run] = {}
 
-    def begin(self, launch: Launch, now: float) -> Run:
-        run = Run(launch, began_at=now, seen_at=now)
-        self._runs.append(run)
-        for old in [run for run in self._runs if run.ended][:-KEPT_RUNS]:
-            self._runs.remove(old)
-        return run
+    def follow(self, servers: Sequence[Server], now: float) -> list[Run]:
+        """The run of each of these servers. Every other run has ended."""
+        before, self._running = self._running, {}
+        runs = []
+        for server in servers:
+            process = server.launch.pid, server.launch.started_at
+            run = before.pop(process, None) or self._begin(server, now)
+            run.seen_at = now
+            if run.frame is None:
+                run.marks = marks_of(server)
+            self._running[process] = run
+            runs.append(run)
+        for run in before.values():
+            run.ended = True
+        self._pass_on_ids([run for run in runs if not run.identified])
+        for run, server in zip(runs, servers, strict=True):
+            run.identified |= server.state not in _STARTING
+        return runs
 
     def loads_by(self, launch: Launch) -> tuple[Run, ...]:
         """The runs of this server's manager and of all that it has started."""
@@ -64,100 +76,44 @@ class RunHistory:
             return ()
         return tuple(r for r in self._runs if manager in (r.launch.manager_pid, r.launch.pid))
 
-    def record(self, run: Run, frame: ServerFrame, now: float) -> Comparison | None:
-        """Note the run's state, and compare it with the run that it replaced."""
-        run.seen_at = now
-        if frame.model is None or frame.phase == "loading":
+    def record(self, run: Run, server: Server, frame: ServerFrame) -> Comparison | None:
+        """Note the run's state, and compare it with the server's run before."""
+        if frame.model is None or frame.phase == "loading" or server.state in _STARTING:
             return None
-        if run.frame is None:
-            run.replaces = self._predecessor(run, frame)
-        if frame.phase != "sleeping" or run.frame is None:
+        # A server that sleeps, or is on its way out, no longer shows where its weights were.
+        if run.frame is None or (frame.phase != "sleeping" and server.state != "unreachable"):
             run.frame = frame
-        if run.replaces is None:
-            return None
-        run.replaces.replaces = None  # or every run since the start would stay in memory
-        return _compare(run.replaces, run)
-
-    def _predecessor(self, run: Run, frame: ServerFrame) -> Run | None:
         for old in reversed(self._runs):
-            if old.ended and old.frame and old.launch.kind == run.launch.kind:
-                unmanaged = run.launch.manager_pid is None
-                if old.frame.model == frame.model or (
-                    unmanaged and old.frame.address == frame.address
-                ):
-                    return old
+            if old.ended and old.frame and old.server_id == run.server_id:
+                return compare(old.frame, run.frame, changed_settings(old, run))
         return None
 
+    def _begin(self, server: Server, now: float) -> Run:
+        for old in [run for run in self._runs if run.ended][:-KEPT_RUNS]:
+            self._runs.remove(old)
+        server_id = new_id(server, {run.server_id for run in self._runs})
+        self._runs.append(Run(server_id, server.launch, marks_of(server), now, now))
+        return self._runs[-1]
 
-def changed_settings(before: Run, after: Run) -> dict[str, tuple[str | None, str | None]]:
+    def _pass_on_ids(self, newcomers: Sequence[Run]) -> None:
+        """Each takes the id of the ended run that is most like it, and the latest of equals."""
+        pairs = [
+            (likeness, old.seen_at, new, old)
+            for new in newcomers
+            for old in self._runs
+            if old.ended and old.launch.kind == new.launch.kind
+            if any(likeness := new.marks.likeness(old.marks))
+        ]
+        for *_, new, old in sorted(pairs, key=lambda pair: pair[:2], reverse=True):
+            in_use = any(run.server_id == old.server_id for run in self._running.values())
+            if not new.identified and not in_use:
+                new.server_id, new.identified = old.server_id, True
+
+
+def changed_settings(before: Run, after: Run) -> Changes:
     old, new = before.settings, after.settings
     return {
         name: (old.get(name), new.get(name))
         for name in {**old, **new}
         if old.get(name) != new.get(name)
     }
-
-
-def _compare(before: Run, after: Run) -> Comparison | None:
-    old, new = before.frame, after.frame
-    if old is None or new is None:
-        return None
-
-    def measure(of: Callable[[ServerFrame], float | None]) -> Measure:
-        return Measure(of(old), of(new))
-
-    def placed(of: Callable[[Placement], float | None]) -> Measure:
-        return measure(lambda frame: of(frame.placement) if frame.placement else None)
-
-    at_like_depth = _at_like_size(old, new, lambda r: r.decode_tokens_per_s, _decode_depth)
-    like_depth = at_like_depth.before is not None
-    at_any_depth = measure(lambda frame: frame.recent_tokens_per_s.get("decode"))
-    return Comparison(
-        changed_flags=changed_settings(before, after),
-        prefill_tokens_per_s=measure(_prefill_speed),
-        decode_tokens_per_s=at_like_depth if like_depth else at_any_depth,
-        first_token_s=_at_like_size(old, new, lambda r: r.first_token_s, _prompt_size),
-        gpu_layers=placed(lambda placement: placement.gpu_layers),
-        cpu_weight_bytes=placed(lambda placement: placement.cpu_weight_bytes),
-        like_depth=like_depth,
-    )
-
-
-def _prefill_speed(frame: ServerFrame) -> float | None:
-    timed = (r for r in frame.requests if (r.prefilled_tokens or 0) >= TIMED_PREFILL_TOKENS)
-    typical = _median(request.prefill_tokens_per_s for request in timed)
-    return typical or frame.recent_tokens_per_s.get("prefill")
-
-
-def _at_like_size(old: ServerFrame, new: ServerFrame, figure: _Figure, size: _Figure) -> Measure:
-    """The figure's median in each run, over the requests with a counterpart in the other."""
-
-    def sized(frame: ServerFrame) -> list[tuple[float, float]]:
-        pairs = ((size(request), figure(request)) for request in frame.requests)
-        return [(length, value) for length, value in pairs if length and value is not None]
-
-    def median(own: list[tuple[float, float]], other: list[tuple[float, float]]) -> float | None:
-        return _median(
-            value
-            for length, value in own
-            if any(max(length, like) <= LIKE_RATIO * min(length, like) for like, _ in other)
-        )
-
-    before, after = sized(old), sized(new)
-    return Measure(median(before, after), median(after, before))
-
-
-def _decode_depth(request: Request) -> int | None:
-    if request.context_used_tokens is None:
-        return None
-    return max(request.context_used_tokens - (request.decoded_tokens or 0) // 2, SHALLOW_TOKENS)
-
-
-def _prompt_size(request: Request) -> int:
-    """Prompts of unknown size can only be taken as alike, and tiny ones all cost the same."""
-    return max(request.prefilled_tokens or 0, TIMED_PREFILL_TOKENS)
-
-
-def _median(values: Iterable[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return round(statistics.median(known), 2) if known else None

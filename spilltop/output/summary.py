@@ -1,35 +1,79 @@
 """Sums up many Frames in one, and puts that into words."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from spilltop.diagnosis.frame import Frame, ServerFrame
+from spilltop.diagnosis.frame.comparison import Comparison
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.rules.runner import ranked
-from spilltop.diagnosis.text import plain, size, speed
+from spilltop.diagnosis.text import plain, setting, size, speed
 from spilltop.output import lines
 
 
+class _Seen(NamedTuple):
+    """A finding at its gravest."""
+
+    finding: Finding
+    server: ServerFrame | None
+    verdict: Verdict | None
+    """The one that it led, if it did."""
+
+
 def sum_up(frames: Iterable[Frame]) -> Frame | None:
-    """The last Frame, with every finding raised on the way, each at its gravest."""
-    findings: dict[tuple[str, int | None], Finding] = {}
-    verdicts: dict[str | None, Verdict] = {}
+    """The last Frame, with the findings raised on the way that no restart has made obsolete."""
+    seen: dict[tuple[str, str | None], _Seen] = {}
+    servers: dict[str, ServerFrame] = {}
     last = last_with_server = None
     for last in frames:
         last_with_server = last if last.servers else last_with_server
+        servers |= {server.id: server for server in last.servers}
         for finding in last.findings:
-            known = findings.setdefault((finding.id, finding.pid), finding)
-            if SEVERITY_RANK[finding.severity] >= SEVERITY_RANK[known.severity]:
-                findings[finding.id, finding.pid] = finding
-                if last.verdict.finding_id == finding.id:
-                    verdicts[finding.id] = last.verdict
+            server = last.server_of(finding)
+            key = finding.id, server.id if server else None
+            seen[key] = _graver(seen.get(key), finding, server, (server or last).verdict)
     last = last_with_server or last
     if last is None:
         return None
-    ordered = ranked(list(findings.values()))
-    verdict = next((verdicts[f.id] for f in ordered if f.id in verdicts), last.verdict)
-    return replace(last, findings=ordered, verdict=verdict)
+    standing = [kept for each in seen.values() if (kept := _as_of_now(each, servers))]
+    findings = ranked([each.finding for each in standing])
+    verdicts = {(each.finding.id, each.finding.pid): each.verdict for each in standing}
+    led = (verdicts[finding.id, finding.pid] for finding in findings)
+    shown = [*last.servers, *(each.server for each in standing if each.server)]
+    return replace(
+        last,
+        verdict=next(filter(None, led), last.verdict),
+        servers=tuple({server.id: server for server in shown}.values()),
+        findings=findings,
+    )
+
+
+def _graver(
+    known: _Seen | None, finding: Finding, server: ServerFrame | None, verdict: Verdict
+) -> _Seen:
+    led = verdict if verdict.finding_id == finding.id else None
+    if known is None or known.finding.pid != finding.pid:
+        return _Seen(finding, server, led)
+    if SEVERITY_RANK[finding.severity] < SEVERITY_RANK[known.finding.severity]:
+        return known
+    return _Seen(finding, server, led or known.verdict)
+
+
+def _as_of_now(seen: _Seen, servers: dict[str, ServerFrame]) -> _Seen | None:
+    """A finding outlives a restart only until other settings, or a new verdict, supersede it."""
+    if seen.server is None:
+        return seen
+    then, now = seen.server, servers[seen.server.id]
+    if now.pid != then.pid and (now.verdict.level != "waiting" or _is_set_up_anew(then, now)):
+        return None
+    return _Seen(replace(seen.finding, pid=now.pid), now, seen.verdict)
+
+
+def _is_set_up_anew(then: ServerFrame, now: ServerFrame) -> bool:
+    other_flags = then.flags | {"--port": ""} != now.flags | {"--port": ""}
+    return other_flags or bool(now.comparison and now.comparison.changed_flags)
 
 
 def has_warning(frame: Frame) -> bool:
@@ -91,3 +135,16 @@ def _server_lines(server: ServerFrame) -> Iterator[str]:
         )
     for phase, profile in server.profiles.items():
         yield f"  hotspots in {phase.replace('unknown', 'all work')}: {profile.summary}"
+    if server.comparison:
+        yield f"  since the restart: {', '.join(_changes(server.comparison)) or 'same flags'}"
+
+
+def _changes(comparison: Comparison) -> Iterator[str]:
+    for name, (before, after) in comparison.changed_flags.items():
+        yield f"{name} {setting(before)} to {setting(after)}"
+    for phase, measure in (
+        ("prefill", comparison.prefill_tokens_per_s),
+        ("decode", comparison.decode_tokens_per_s),
+    ):
+        if measure.before and measure.after:
+            yield f"{phase} {speed(measure.before)} to {speed(measure.after)} tok/s"

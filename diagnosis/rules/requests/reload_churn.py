@@ -6,7 +6,7 @@ from typing import NamedTuple
 from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Fix, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.runs.history import Run, changed_settings
-from spilltop.diagnosis.text import duration
+from spilltop.diagnosis.text import duration, setting
 
 RELOADS = 2  # one is someone trying a setting
 WITHIN_S = 300.0  # Ollama's default keep-alive: slower loads than this are its ordinary unloading
@@ -78,12 +78,8 @@ def _at_once(ended: Run, begun: Run) -> bool:
 
 def _describe(reload: _Reload) -> str:
     changes = changed_settings(*reload).items()
-    changed = ", ".join(f"{name} {_shown(old)} to {_shown(new)}" for name, (old, new) in changes)
+    changed = ", ".join(f"{name} {setting(old)} to {setting(new)}" for name, (old, new) in changes)
     return f"{_model(reload.after)} loaded again, with {changed or 'no change that shows'}"
-
-
-def _shown(value: str | None) -> str:
-    return "unset" if value is None else value or "set"
 
 
 RULE = Rule("reload-churn", "RELOADS", judge, immediate=True)
