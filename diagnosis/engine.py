@@ -59,7 +59,7 @@ class Diagnosis:
         return Frame(
             time=round(sample.wall_time, 3),
             elapsed_s=round(sample.taken_at - self._began_at, 3),
-            verdict=max(verdicts, key=_gravity),
+            verdict=max(verdicts, key=_severity_rank),
             servers=servers,
             gpus=tuple(map(_gpu_frame, sample.survey.gpus)),
             host=interval.host,
@@ -92,7 +92,7 @@ def _before_first(sample: Sample) -> Sample:
     return replace(sample, taken_at=sample.taken_at - 1) if is_log else sample
 
 
-def _gravity(verdict: Verdict) -> int:
+def _severity_rank(verdict: Verdict) -> int:
     if verdict.level == "ok" or verdict.level == "waiting":
         return -1 if verdict.level == "ok" else -2
     return SEVERITY_RANK[verdict.level]

@@ -52,7 +52,7 @@ class ServerDiagnosis:
         moment = moment_between(self._previous, server, interval)
         self._previous = server
         activity = detector.update(sample, server, moment.cpu, gpus, interval.duration_s)
-        moment, working = self._book(moment, activity, sample.taken_at)
+        moment, working = self._record(moment, activity, sample.taken_at)
         self._note_speeds(activity)
         if server.profile:
             self._tool = server.profile.tool
@@ -127,7 +127,7 @@ class ServerDiagnosis:
             request_gaps=request_gaps(server, poll),
         )
 
-    def _book(self, moment: Moment, activity: Activity, now: float) -> tuple[Moment, bool]:
+    def _record(self, moment: Moment, activity: Activity, now: float) -> tuple[Moment, bool]:
         """Complete the Moment, and add it to the evidence if it was mostly work."""
         seconds = self._detector.timeline.seconds_by_phase(now - moment.duration_s, now)
         phase = max(seconds, key=seconds.__getitem__, default=activity.phase)

@@ -2,8 +2,11 @@ import os
 import shutil
 import signal
 import subprocess
+import warnings
 
 import pytest
+
+from spilltop.diagnosis.rules.runner import FAILED
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -13,6 +16,13 @@ def private_folders(tmp_path_factory):
         for name in ("XDG_CACHE_HOME", "XDG_STATE_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
         yield
+
+
+@pytest.fixture(autouse=True)
+def failing_rules_are_fatal(monkeypatch):
+    """Here, and in every spilltop that a test starts."""
+    monkeypatch.setenv("PYTHONWARNINGS", f"error:{FAILED}")
+    warnings.filterwarnings("error", FAILED)  # pytest restores the filters after each test
 
 
 @pytest.fixture(scope="session")

@@ -3,22 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.memory import Usage
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.devices import built_backend, others_on
+from spilltop.diagnosis.memory.plan import larger_ubatch
 from spilltop.diagnosis.memory.room import MARGIN_BYTES, Room, free_bytes
-from spilltop.diagnosis.memory.settings import ALL_LAYERS, DEFAULT_FIT_MARGIN_BYTES, Settings
+from spilltop.diagnosis.memory.settings import DEFAULT_FIT_MARGIN_BYTES, Settings
 from spilltop.diagnosis.memory.shape import Shape
 from spilltop.diagnosis.memory.split import Split, split_for
-from spilltop.diagnosis.rules.base import Fix
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import GIB, counted, plain, size
 from spilltop.probes.readings.gpu import Gpu, GpuProcess
 
 MATERIAL_SPEED_UP = 1.25  # A smaller gain from a change that leaves weights on the CPU is a note.
 NOTICEABLE_SPEED_UP = 1.05
-CROWDING_BYTES = GIB  # Less than this, held by others, is an ordinary desktop's.
+CONTENDED_BYTES = GIB  # Less than this, held by others, is an ordinary desktop's.
 _DISPLAY_SERVERS = ("xorg", "xwayland", "gnome-shell", "kwin", "plasmashell", "hyprland", "sway")
 
 
@@ -44,7 +45,7 @@ class Planner:
         return self.case.footprint.settings
 
     def best(self, settings: Settings | None = None) -> Settings:
-        by_experts = self.case.server.launch.kind == "llama.cpp"
+        by_experts = self.case.dialect.has("--n-cpu-moe")
         return search.best_placement(self.shape, settings or self.now, self.room, by_experts)
 
     def is_whole(self, settings: Settings) -> bool:
@@ -57,7 +58,7 @@ class Planner:
     def smaller_caches(self, settings: Settings) -> Iterator[Settings]:
         """Ways to make these settings fit by shrinking the KV cache, the least costly first."""
         shape, least, room = self.shape, least_tokens(self.case), self.room
-        if self.case.server.launch.kind == "ollama":  # It places the layers by its own margin.
+        if self.case.traits.has_daemon:  # It places the layers by its own margin.
             room = replace(room, margin_bytes=max(room.margin_bytes, DEFAULT_FIT_MARGIN_BYTES))
         if not settings.context_tokens:
             return
@@ -78,14 +79,15 @@ class Planner:
 
     def fix(self, after: Settings, outcome: str | None = None) -> Fix:
         now = self.now
-        flags = search.flags_for(self.shape, now, after)
-        if self.case.server.launch.kind != "llama.cpp":
+        fix = change(outcome or self._outcome(after), self.shape, now, after)
+        flags = dict(fix.flags)
+        if not self.case.traits.takes_llama_flags:
             flags.pop("--tensor-split", None)
             if "--cache-type-k" in flags:
                 flags["--flash-attn"] = "on"
             if now.gpu_layers is None and len(flags) > 1:
                 flags.pop("--n-gpu-layers", None)  # With room made, it places them by itself.
-        return Fix((outcome or self._outcome(after)) + replacing(now, after), flags)
+        return replace(fix, flags=flags)
 
     def _outcome(self, after: Settings) -> str:
         split = split_for(self.shape, after)
@@ -118,14 +120,20 @@ def least_tokens(case: Case) -> int:
     return max(used + -used % search.CONTEXT_STEP_TOKENS, search.SMALLEST_CONTEXT_TOKENS)
 
 
-def replacing(now: Settings, after: Settings) -> str:
-    """llama-server adds overrides up, so the old ones have to go."""
-    old = ["-ot"] if now.cpu_patterns and not after.cpu_patterns else []
-    if after.n_cpu_moe < now.n_cpu_moe:
-        old.append("--cpu-moe" if now.n_cpu_moe == ALL_LAYERS else f"--n-cpu-moe {now.n_cpu_moe}")
-    if after.kv_on_gpu and not now.kv_on_gpu:
-        old.append("--no-kv-offload")
-    return f" (remove {' and '.join(old)})" if old else ""
+def change(text: str, shape: Shape, now: Settings, after: Settings) -> Fix:
+    return Fix(text, search.flags_for(shape, now, after), search.flags_dropped(now, after))
+
+
+def larger_batch(case: Case, text: str) -> Fix | None:
+    """None if none fits, or the room for one is not known."""
+    footprint = case.footprint
+    after = larger_ubatch(footprint, by_experts=case.dialect.has("--n-cpu-moe"))
+    if after is None or footprint.split is None:
+        return None
+    fix = change(text, footprint.split.shape, footprint.settings, after)
+    return replace(
+        fix, flags={"--ubatch-size": after.ubatch, "--batch-size": after.batch, **fix.flags}
+    )
 
 
 def describe_usage(where: str, usage: Usage) -> str:
@@ -161,7 +169,7 @@ def closable(processes: list[GpuProcess]) -> list[GpuProcess]:
     return [p for p in processes if not (p.name or "").lower().startswith(_DISPLAY_SERVERS)]
 
 
-def rivals(case: Case) -> list[list[GpuProcess]]:
+def competitors(case: Case) -> list[list[GpuProcess]]:
     """For each of the server's GPUs, the others that hold its memory and could be closed.
 
     None are named where the server cannot be told from them.
@@ -173,10 +181,10 @@ def held_by(processes: list[GpuProcess]) -> int:
     return sum(process.vram_bytes or 0 for process in processes)
 
 
-def is_crowded_out(case: Case) -> bool:
+def found_vram_full(case: Case) -> bool:
     """Whether a server that could use a GPU found none with room for even a layer."""
     server, frees = case.server, [free_bytes(gpu) for gpu in case.survey.gpus]
-    able = server.launch.kind == "ollama" or server.image is None or built_backend(server)
+    able = case.traits.loads_gpu_library_late or server.image is None or built_backend(server)
     full = all(
         free is not None and free < DEFAULT_FIT_MARGIN_BYTES + MARGIN_BYTES for free in frees
     )

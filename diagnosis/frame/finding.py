@@ -19,6 +19,12 @@ class Finding(Struct, frozen=True):
     """llama-server arguments that apply the fix, in place of any of the same name."""
     caused_by: str | None = None
     raised_time: float = 0.0
+    fix_remove: tuple[str, ...] = ()
+    """llama-server flags to take away first, by their names in the server's `flags`."""
+    fix_env: dict[str, str | None] = {}
+    """The server's variables to set, or with None to unset."""
+    predicted_tokens_per_s: float | None = None
+    """Of decode, after the fix."""
 
 
 class Verdict(Struct, frozen=True):

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from spilltop.diagnosis.text import GIB, MIB
 from spilltop.probes.readings.gpu import Gpu, GpuProcess
-from spilltop.probes.readings.sample import GGUF_SERVERS, Server
+from spilltop.probes.readings.sample import Server
 
 DRIVER_BYTES = 300 * MIB
 """About what a process holds on a GPU before it has loaded anything."""
@@ -52,11 +52,11 @@ def holdings_of(server: Server, gpus: Sequence[Gpu], *, proven: bool) -> tuple[H
         # CUDA opens every card that it can see, even those that -sm none leaves empty.
         token = min(2 * DRIVER_BYTES, max(h.held_bytes or 0 for h in listed) // 4)
         return tuple(h for h in listed if h.held_bytes is None or h.held_bytes >= token)
-    has_workers = server.launch.kind not in GGUF_SERVERS
+    has_workers = not server.launch.traits.runs_gguf
     if not proven and not has_workers and _opened_no_device(server):
         return ()
     suspects = [gpu for gpu in gpus if _has_unknown_user(gpu)]
-    if not suspects and (proven or server.launch.kind == "vllm"):
+    if not suspects and (proven or server.launch.traits.fills_gpu):
         suspects = [gpu for gpu in gpus if (gpu.vram_used_bytes or 0) >= IDLE_CARD_BYTES]
     return tuple(Holding(gpu, None) for gpu in suspects)
 

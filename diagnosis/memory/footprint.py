@@ -11,7 +11,12 @@ from spilltop.diagnosis.memory import devices
 from spilltop.diagnosis.memory.budget import Budget, active_bytes, budget_of
 from spilltop.diagnosis.memory.devices import Holding
 from spilltop.diagnosis.memory.mapping import Mapping, read_mapping
-from spilltop.diagnosis.memory.placement import Clues, Located, locate, logged_gpu_weight_bytes
+from spilltop.diagnosis.memory.placement import (
+    Located,
+    PlacementInputs,
+    locate,
+    logged_gpu_weight_bytes,
+)
 from spilltop.diagnosis.memory.room import Room, room_around, room_before_loading, stepped
 from spilltop.diagnosis.memory.settings import Settings, settings_of
 from spilltop.diagnosis.memory.shape import Shape, shape_of
@@ -20,7 +25,7 @@ from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.log import Load
 from spilltop.probes.readings.model import Model
-from spilltop.probes.readings.sample import GGUF_SERVERS, Server
+from spilltop.probes.readings.sample import Server
 
 _NOT_LOADED = ("connecting", "loading", "sleeping", "empty")
 _LAZY_TABLE_BYTES = 4 * GIB  # For a lookup table this large, llama.cpp keeps the whole file mapped.
@@ -61,7 +66,7 @@ class FootprintTracker:
             self._shape = shape_of(server.model) if server.model else None
         self._model = server.model
         settings = settings_of(server)
-        if server.launch.kind not in GGUF_SERVERS or server.state in _NOT_LOADED:
+        if not server.launch.traits.runs_gguf or server.state in _NOT_LOADED:
             holdings = devices.holdings_of(server, gpus, proven=False)
             return Footprint(settings, memory=_measured(server, holdings), holdings=holdings)
         return _loaded(server, gpus, self._shape, settings)
@@ -79,7 +84,7 @@ def _loaded(
     held = total([holding.at_most_bytes for holding in holdings])
     if shape and mapping and not mapping.gone and _may_not_unmap(server, shape, holdings):
         mapping = Mapping()
-    clues = Clues(
+    inputs = PlacementInputs(
         settings=settings,
         load=load,
         mapping=mapping,
@@ -89,18 +94,18 @@ def _loaded(
         vram_bytes=None if held is None else -stepped(-held),
         splits_experts=server.launch.is_llama_server,
     )
-    placement, split = located = locate(shape, clues)
+    placement, split = located = locate(shape, inputs)
     on_cpu = placement is not None and placement.gpu_layers == 0
     if on_cpu:  # It may still send its prefill to a GPU that lists it.
         holdings = tuple(holding for holding in holdings if holding.process)
     signs = (
         proven,
         holdings,
-        clues.claim,
+        inputs.claim,
         mapping and mapping.gone,
         devices.names_unseen_device(server),
     )
-    budget = budget_of(split, settings, clues.gpus) if split else None
+    budget = budget_of(split, settings, inputs.gpus) if split else None
     return Footprint(
         settings=settings,
         placement=placement,
@@ -108,7 +113,7 @@ def _loaded(
         backend="CPU" if on_cpu else devices.used_backend(server),
         holdings=holdings,
         split=split,
-        room=_room(server, located, budget, holdings, clues),
+        room=_room(server, located, budget, holdings, inputs),
         gpu_in_use=not on_cpu and any(signs),
     )
 
@@ -125,22 +130,22 @@ def _room(
     located: Located,
     budget: Budget | None,
     holdings: Sequence[Holding],
-    clues: Clues,
+    inputs: PlacementInputs,
 ) -> Room | None:
-    placement, fit_margin = located.placement, clues.settings.fit_margin_bytes
+    placement, fit_margin = located.placement, inputs.settings.fit_margin_bytes
     if budget is None or placement is None or "--rpc" in server.launch.flags:
         return None
     if room := room_around(holdings, budget.vram.total_bytes):
         return room
     # With no driver to ask, what a second model takes is unknown. It may use up --fit's margin.
     alone = server.launch.flags.keys().isdisjoint(("--mmproj", "--model-draft"))
-    free = [device.free_bytes for device in clues.load.devices if device.free_bytes]
+    free = [device.free_bytes for device in inputs.load.devices if device.free_bytes]
     if free and alone:
         return replace(room_before_loading(free), source="log")
-    moved_by_fit = clues.settings.placed_by_server and placement.cpu_weight_bytes
+    moved_by_fit = inputs.settings.placed_by_server and placement.cpu_weight_bytes
     if moved_by_fit and placement.gpu_layers and fit_margin is not None:
         # --fit stopped where only its margin was left. Ollama's is not known, so none is assumed.
-        left = fit_margin if alone and server.launch.kind == "llama.cpp" else 0
+        left = fit_margin if alone and server.launch.traits.has_fit else 0
         return Room((budget.vram.total_bytes + left,), source="fit")
     return None
 

@@ -25,7 +25,7 @@ _CREDIBLE_CLAIM_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Clues:
+class PlacementInputs:
     settings: Settings
     load: Load
     mapping: Mapping | None
@@ -49,31 +49,31 @@ def logged_gpu_weight_bytes(load: Load) -> int | None:
 
 
 @lru_cache(maxsize=16)
-def locate(shape: Shape | None, clues: Clues) -> Located:
+def locate(shape: Shape | None, inputs: PlacementInputs) -> Located:
     if shape is None:
-        return Located(_without_header(clues))
-    settings = clues.settings
+        return Located(_without_header(inputs))
+    settings = inputs.settings
     on_cpu = split_for(shape, replace(settings, gpu_layers=0))
-    logged = logged_gpu_weight_bytes(clues.load)
+    logged = logged_gpu_weight_bytes(inputs.load)
     if logged is not None:
-        return _located(_from_log(shape, clues, logged) if logged else on_cpu, "log")
-    if clues.no_gpu:
+        return _located(_from_log(shape, inputs, logged) if logged else on_cpu, "log")
+    if inputs.no_gpu:
         return _located(on_cpu, "devices")
     if settings.gpu_layers == 0:
         return _located(on_cpu, "flags")
-    splits = _possible(shape, settings, clues.mapping, clues.splits_experts)
+    splits = _possible(shape, settings, inputs.mapping, inputs.splits_experts)
     if len(splits) == 1:
         return _located(splits[0], "mapping")
-    asked = _asked(shape, clues, splits)
-    if clues.claim and _is_credible(clues.claim, clues.vram_bytes):
-        split = _from_claim(clues.claim, clues, splits, asked)
+    asked = _asked(shape, inputs, splits)
+    if inputs.claim and _is_credible(inputs.claim, inputs.vram_bytes):
+        split = _from_claim(inputs.claim, inputs, splits, asked)
         return _located(split, "ollama", estimate=bool(split.on_gpu and split.cpu_weight_bytes))
-    if asked and not clues.claim:
+    if asked and not inputs.claim:
         return _located(asked, "flags", estimate=True)
-    if clues.vram_bytes is not None:
-        return _located(_from_vram(clues.vram_bytes, clues, splits), "vram", estimate=True)
-    if clues.mapping:
-        return _located(_likeliest_bound(splits, clues), "mapping", estimate=True)
+    if inputs.vram_bytes is not None:
+        return _located(_from_vram(inputs.vram_bytes, inputs, splits), "vram", estimate=True)
+    if inputs.mapping:
+        return _located(_likeliest_bound(splits, inputs), "mapping", estimate=True)
     return Located()
 
 
@@ -116,21 +116,21 @@ def _possible(
     )
 
 
-def _asked(shape: Shape, clues: Clues, splits: list[Split]) -> Split | None:
-    settings = clues.settings
-    if clues.load.offloaded_layers is not None:
-        if shape.has_experts and settings.placed_by_server and clues.splits_experts:
+def _asked(shape: Shape, inputs: PlacementInputs, splits: list[Split]) -> Split | None:
+    settings = inputs.settings
+    if inputs.load.offloaded_layers is not None:
+        if shape.has_experts and settings.placed_by_server and inputs.splits_experts:
             return None  # The count says nothing of the experts that --fit has moved.
-        settings = replace(settings, gpu_layers=max(clues.load.offloaded_layers, 0))
+        settings = replace(settings, gpu_layers=max(inputs.load.offloaded_layers, 0))
     if settings.placed_by_server:
         return None
     both = (split_for(shape, settings, output_last=older) for older in (False, True))
     return next((split for split in both if split in splits), None)
 
 
-def _from_log(shape: Shape, clues: Clues, gpu_weight_bytes: int) -> Split:
-    layers = clues.load.offloaded_layers
-    settings = replace(clues.settings, gpu_layers=layers if layers and layers > 0 else None)
+def _from_log(shape: Shape, inputs: PlacementInputs, gpu_weight_bytes: int) -> Split:
+    layers = inputs.load.offloaded_layers
+    settings = replace(inputs.settings, gpu_layers=layers if layers and layers > 0 else None)
     slack = _LOG_TOLERANCE * gpu_weight_bytes
     split = min(
         (split_for(shape, settings, output_last=older) for older in (False, True)),
@@ -147,7 +147,9 @@ def _is_credible(claim: Claim, vram_bytes: int | None) -> bool:
     return claim.size_bytes > 0 and held_enough
 
 
-def _from_claim(claim: Claim, clues: Clues, splits: list[Split], asked: Split | None) -> Split:
+def _from_claim(
+    claim: Claim, inputs: PlacementInputs, splits: list[Split], asked: Split | None
+) -> Split:
     share = claim.vram_bytes / claim.size_bytes
     if share >= 1 or share <= 0:
         return (max if share > 0 else min)(splits, key=lambda split: split.gpu_weight_bytes)
@@ -155,35 +157,35 @@ def _from_claim(claim: Claim, clues: Clues, splits: list[Split], asked: Split | 
         return asked.holding(claim.vram_bytes)
 
     def error(split: Split) -> float:
-        vram, ram = budget_of(split, clues.settings, clues.gpus)
+        vram, ram = budget_of(split, inputs.settings, inputs.gpus)
         return abs(vram.total_bytes / max(vram.total_bytes + ram.total_bytes, 1) - share)
 
     return min(splits, key=error)
 
 
-def _from_vram(vram_bytes: int, clues: Clues, splits: list[Split]) -> Split:
-    fullest = budget_of(splits[0], clues.settings).vram
+def _from_vram(vram_bytes: int, inputs: PlacementInputs, splits: list[Split]) -> Split:
+    fullest = budget_of(splits[0], inputs.settings).vram
     # Only what is exact can prove that something is missing. An estimate must raise no alarm.
     if vram_bytes >= fullest.weight_bytes + (fullest.kv_bytes if splits[0].shape.known else 0):
         return splits[0]
-    loaded = vram_bytes - clues.gpus * DRIVER_BYTES
+    loaded = vram_bytes - inputs.gpus * DRIVER_BYTES
     return min(
         splits,
-        key=lambda s: abs(budget_of(s, clues.settings, clues.gpus).vram.total_bytes - loaded),
+        key=lambda s: abs(budget_of(s, inputs.settings, inputs.gpus).vram.total_bytes - loaded),
     )
 
 
-def _likeliest_bound(splits: list[Split], clues: Clues) -> Split:
+def _likeliest_bound(splits: list[Split], inputs: PlacementInputs) -> Split:
     """With only a mapping to go by."""
     if not splits[0].cpu_weight_bytes:
         return splits[0]
     whole = [split for split in splits if len(split.on_gpu) == len(split.shape.layers)]
-    left = clues.mapping is not None and clues.mapping.gone
+    left = inputs.mapping is not None and inputs.mapping.gone
     return max(whole if whole and left else splits, key=lambda split: split.cpu_weight_bytes)
 
 
-def _without_header(clues: Clues) -> Placement | None:
-    load, claim = clues.load, clues.claim
+def _without_header(inputs: PlacementInputs) -> Placement | None:
+    load, claim = inputs.load, inputs.claim
     logged = logged_gpu_weight_bytes(load)
     if logged is not None:
         layers = load.offloaded_layers if logged else 0
@@ -192,12 +194,14 @@ def _without_header(clues: Clues) -> Placement | None:
         whole = layers == load.total_layers and in_ram < logged
         cpu_bytes = 0 if whole else in_ram
         return Placement(layers, load.total_layers, cpu_bytes, "log", not whole, logged)
-    if clues.no_gpu:
+    if inputs.no_gpu:
         return Placement(0, None, None, "devices", gpu_weight_bytes=0)
     if claim is None or claim.size_bytes <= 0:
         return None
-    credible = _is_credible(claim, clues.vram_bytes)
-    in_vram = claim.vram_bytes if credible else (clues.vram_bytes or 0) - clues.gpus * DRIVER_BYTES
+    credible = _is_credible(claim, inputs.vram_bytes)
+    in_vram = (
+        claim.vram_bytes if credible else (inputs.vram_bytes or 0) - inputs.gpus * DRIVER_BYTES
+    )
     return Placement(
         gpu_layers=load.offloaded_layers if in_vram > 0 else 0,
         total_layers=load.total_layers,

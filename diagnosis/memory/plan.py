@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from spilltop.diagnosis.memory.footprint import Footprint
 from spilltop.diagnosis.memory.room import Room, free_bytes, room_before_loading
-from spilltop.diagnosis.memory.search import best_placement, fits, flags_for, speed_up
+from spilltop.diagnosis.memory.search import best_placement, fits, speed_up
+from spilltop.diagnosis.memory.settings import Settings
 from spilltop.probes.readings.gpu import Gpu
 
 LARGE_UBATCHES = (4096, 2048, 1024)
@@ -23,8 +24,8 @@ def room_on(gpus: Sequence[Gpu]) -> Room:
     return room_before_loading([free_bytes(gpu) or 0 for gpu in usable_gpus(gpus)])
 
 
-def larger_ubatch(footprint: Footprint) -> dict[str, str | int] | None:
-    """The flags for a larger micro-batch, and for the placement that makes room for it."""
+def larger_ubatch(footprint: Footprint, by_experts: bool = True) -> Settings | None:
+    """With a larger micro-batch, and the placement that makes room for it."""
     split, now, room = footprint.split, footprint.settings, footprint.room
     if split is None or room is None:
         return None
@@ -32,8 +33,7 @@ def larger_ubatch(footprint: Footprint) -> dict[str, str | int] | None:
     for size in sizes if now.ubatch < LARGEST_UBATCH else ():
         after = replace(now, ubatch=size, batch=max(size, now.batch))
         if now.placed_by_server or not fits(split.shape, after, room):
-            after = best_placement(split.shape, after, room)
+            after = best_placement(split.shape, after, room, by_experts)
         if speed_up(split, now, after) >= KEPT_DECODE_SPEED:
-            batches = {"--ubatch-size": size, "--batch-size": after.batch}
-            return batches | flags_for(split.shape, now, after)
+            return after
     return None

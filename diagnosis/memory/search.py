@@ -120,6 +120,18 @@ def flags_for(shape: Shape, before: Settings, after: Settings) -> dict[str, str 
     return {name: value for name, value in new.items() if value != old.get(name)}
 
 
+def flags_dropped(before: Settings, after: Settings) -> tuple[str, ...]:
+    """Those that have to go for the change to hold, as llama-server adds overrides up."""
+    fewer_experts = after.n_cpu_moe < before.n_cpu_moe
+    dropped = {
+        "--override-tensor": before.cpu_patterns and not after.cpu_patterns,
+        "--cpu-moe": fewer_experts and before.n_cpu_moe == ALL_LAYERS,
+        "--n-cpu-moe": fewer_experts and before.n_cpu_moe != ALL_LAYERS,
+        "--no-kv-offload": after.kv_on_gpu and not before.kv_on_gpu,
+    }
+    return tuple(name for name, goes in dropped.items() if goes)
+
+
 def _as_flags(shape: Shape, settings: Settings) -> dict[str, str | int]:
     layers, total = settings.gpu_layers, len(shape.layers)
     if layers is not None and layers >= total:

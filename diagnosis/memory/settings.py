@@ -99,14 +99,14 @@ def settings_from(flags: Mapping[str, str]) -> Settings:
 
 def settings_of(server: Server) -> Settings:
     """What a running server uses: its flags, corrected by its own answers and its log."""
-    flags, kind = server.launch.flags, server.launch.kind
+    flags, traits = server.launch.flags, server.launch.traits
     settings = settings_from(flags)
     props = server.props
     slots = max(props.slots or _positive(flags, "--parallel") or 1, 1)
-    unified = settings.kv_unified and kind == "llama.cpp"
+    unified = settings.kv_unified and traits.shares_context
     context = settings.context_tokens
     # llama-server reports no more than the trained context, even when it has reserved more.
-    if (props.slot_context_tokens or 0) > 0 and (context is None or kind != "llama.cpp"):
+    if (props.slot_context_tokens or 0) > 0 and (context is None or not traits.takes_llama_flags):
         context = (props.slot_context_tokens or 0) * (1 if unified else slots)
     settings = replace(settings, slots=slots, kv_unified=unified, context_tokens=context)
     if server.load.flash_attention is not None:

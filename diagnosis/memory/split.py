@@ -80,12 +80,12 @@ def _kept_bytes(shape: Shape, n_cpu_moe: int, patterns: tuple[str, ...]) -> tupl
 def _compiled(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:
     expressions = []
     for pattern in patterns:
-        tame = (
+        is_safe = (
             sum(map(pattern.count, "*+{")) <= _MAX_REPEATS
             and sum(map(pattern.count, "(?")) <= _MAX_CHOICES
             and not _REPEATED_GROUP.search(pattern)
         )
-        if tame:
+        if is_safe:
             with suppress(re.error, OverflowError):
                 expressions.append(re.compile(pattern))
     return expressions

@@ -1,19 +1,11 @@
 """What a rule is, and what it can answer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.rules.case import Case
-
-
-@dataclass(frozen=True)
-class Fix:
-    """Reads as the flags, then the text: `-c 12288` `fits every layer`. Or the text alone."""
-
-    text: str
-    flags: dict[str, str | int] = field(default_factory=dict)
-    """By llama-server's long name, with "" for a switch. They are put into the user's dialect."""
 
 
 @dataclass(frozen=True)

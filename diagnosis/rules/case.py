@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from spilltop.diagnosis.activity.moment import Evidence, Moment
+from spilltop.diagnosis.advice.dialects import dialect_of
+from spilltop.diagnosis.advice.dialects.neutral import Dialect
 from spilltop.diagnosis.frame.cpu import PhaseProfile
 from spilltop.diagnosis.frame.phase import Phase, ProfiledPhase, WorkPhase
 from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.memory.footprint import Footprint
 from spilltop.diagnosis.runs.history import Run
 from spilltop.probes.readings.gpu import Gpu, GpuSurvey
+from spilltop.probes.readings.kinds import Traits
 from spilltop.probes.readings.sample import Server
 from spilltop.probes.readings.system import Host
 
@@ -31,3 +34,11 @@ class Case:
     recent_tokens_per_s: dict[WorkPhase, float]
     loads: tuple[Run, ...]
     """The models that this server's manager has loaded lately, oldest first."""
+
+    @property
+    def traits(self) -> Traits:
+        return self.server.launch.traits
+
+    @property
+    def dialect(self) -> Dialect:
+        return dialect_of(self.server, self.footprint.settings.slots)

@@ -1,12 +1,12 @@
 """Runs the rules, debounces their answers and tells causes from symptoms."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from spilltop.diagnosis.advice.dialect import advise
-from spilltop.diagnosis.advice.old_builds import for_build
+from spilltop.diagnosis.advice.wording import advise
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding
 from spilltop.diagnosis.rules.base import Answer, CannotTell, Clear, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
@@ -14,9 +14,14 @@ from spilltop.diagnosis.rules.case import Case
 RAISE_AFTER_S = 1.5  # two ticks running, on top of the rule's own window
 CLEAR_AFTER_S = 3.5
 
+FAILED = "a fault in spilltop"
+LONGEST_REASON = 160
+# The verdict tells of a rule that fails. `python -W error`, as in the tests, makes it fatal.
+warnings.filterwarnings("ignore", FAILED, append=True)
+
 
 @dataclass
-class _Watch:
+class _RuleState:
     rule: Rule
     answer: Answer = None
     finding: Finding | None = None
@@ -26,85 +31,91 @@ class _Watch:
 
 class RuleRunner:
     def __init__(self, rules: Sequence[Rule], raise_after_s: float = RAISE_AFTER_S) -> None:
-        self._watches = [_Watch(rule) for rule in rules]
+        self._states = [_RuleState(rule) for rule in rules]
         self._raise_after_s = raise_after_s
 
     def update(self, case: Case, time: float, *, working: bool) -> tuple[Finding, ...]:
-        for watch in self._watches:
-            self._debounce(watch, watch.rule.judge(case), case, time, working)
-        raised = {watch.rule.id: watch.finding for watch in self._watches if watch.finding}
+        for state in self._states:
+            try:
+                self._debounce(state, state.rule.judge(case), case, time, working)
+            except Exception as error:
+                reason = f"{FAILED}: {type(error).__name__}: {error}"[:LONGEST_REASON]
+                state.answer, state.finding, state.disagreed_s = CannotTell(reason), None, 0.0
+                warnings.warn(f"{FAILED}: {state.rule.id}", stacklevel=1)
+        raised = {state.rule.id: state.finding for state in self._states if state.finding}
         return ranked(
             [
-                replace(watch.finding, caused_by=_cause(watch.rule, raised))
-                for watch in self._watches
-                if watch.finding
+                replace(state.finding, caused_by=_cause(state.rule, raised))
+                for state in self._states
+                if state.finding
             ]
         )
 
     def label(self, finding: Finding) -> str:
-        return next(watch.rule.label for watch in self._watches if watch.rule.id == finding.id)
+        return next(state.rule.label for state in self._states if state.rule.id == finding.id)
 
     @property
     def checked(self) -> tuple[str, ...]:
         return tuple(
-            watch.rule.id
-            for watch in self._watches
-            if isinstance(watch.answer, Clear) and not watch.finding
+            state.rule.id
+            for state in self._states
+            if isinstance(state.answer, Clear) and not state.finding
         )
 
     @property
     def unchecked(self) -> dict[str, str]:
         return {
-            watch.rule.id: watch.answer.reason
-            for watch in self._watches
-            if isinstance(watch.answer, CannotTell) and not watch.finding
+            state.rule.id: state.answer.reason
+            for state in self._states
+            if isinstance(state.answer, CannotTell) and not state.finding
         }
 
     def _debounce(
-        self, watch: _Watch, answer: Answer, case: Case, time: float, working: bool
+        self, state: _RuleState, answer: Answer, case: Case, time: float, working: bool
     ) -> None:
         firing = answer if isinstance(answer, Firing) else None
-        rise = _rank(firing) - _rank(watch.finding)
+        rise = _rank(firing) - _rank(state.finding)
         if not rise:
-            watch.disagreed_s = 0.0
-            if firing and firing != watch.answer:
-                watch.finding = _finding(watch, firing, case, time)
+            state.disagreed_s = 0.0
+            if firing and firing != state.answer:
+                state.finding = _finding(state, firing, case, time)
         elif working or not isinstance(answer, CannotTell):  # idleness proves nothing
-            watch.disagreed_s += case.now.duration_s
+            state.disagreed_s += case.now.duration_s
             wait_s = self._raise_after_s if rise > 0 else CLEAR_AFTER_S
-            if (firing and watch.rule.immediate) or watch.disagreed_s >= wait_s:
-                watch.finding = _finding(watch, firing, case, time) if firing else None
-                watch.disagreed_s = 0.0
-        watch.answer = answer
+            if (firing and state.rule.immediate) or state.disagreed_s >= wait_s:
+                state.finding = _finding(state, firing, case, time) if firing else None
+                state.disagreed_s = 0.0
+        state.answer = answer
 
 
 def ranked(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """Root causes first, each counting as gravely as its gravest symptom. Ties keep their order."""
 
-    def gravity(finding: Finding) -> int:
+    def severity_rank(finding: Finding) -> int:
         symptoms = (f for f in findings if f.caused_by == finding.id and f.pid == finding.pid)
         return max(SEVERITY_RANK[f.severity] for f in (finding, *symptoms))
 
-    return tuple(sorted(findings, key=lambda f: (f.caused_by is not None, -gravity(f))))
+    return tuple(sorted(findings, key=lambda f: (f.caused_by is not None, -severity_rank(f))))
 
 
 def _rank(fault: Firing | Finding | None) -> int:
     return SEVERITY_RANK[fault.severity] if fault else -1
 
 
-def _finding(watch: _Watch, firing: Firing, case: Case, time: float) -> Finding:
-    launch = case.server.launch
-    fixes = for_build(firing.fixes, case.server.props.version)
-    fix, fix_flags = advise(fixes, launch, case.footprint.settings.slots)
+def _finding(state: _RuleState, firing: Firing, case: Case, time: float) -> Finding:
+    advice = advise(firing.fixes, case.dialect)
     return Finding(
-        id=watch.rule.id,
+        id=state.rule.id,
         severity=firing.severity,
-        pid=launch.pid,
+        pid=case.server.launch.pid,
         title=firing.title,
         evidence=firing.evidence,
-        fix=fix,
-        fix_flags=fix_flags,
-        raised_time=watch.finding.raised_time if watch.finding else time,
+        fix=advice.words,
+        fix_flags=advice.flags,
+        fix_remove=advice.remove,
+        fix_env=advice.env,
+        predicted_tokens_per_s=advice.predicted_tokens_per_s,
+        raised_time=state.finding.raised_time if state.finding else time,
     )
 
 

@@ -28,11 +28,12 @@ def share_of(profile: PhaseProfile | None, *classes: SymbolClass) -> float:
     return sum(profile.class_shares.get(name, 0) for name in classes) if profile else 0
 
 
-def side_model_is_on_cpu(case: Case) -> bool:
-    """Whether a projector or a draft model was put there."""
-    return any(
-        value in ("", "0", "none") and _SIDE_MODEL_PLACEMENT.fullmatch(name)
+def side_model_cpu_flags(case: Case) -> tuple[str, ...]:
+    """Those that keep a projector or a draft model on the CPU."""
+    return tuple(
+        name
         for name, value in case.server.launch.flags.items()
+        if value in ("", "0", "none") and _SIDE_MODEL_PLACEMENT.fullmatch(name)
     )
 
 

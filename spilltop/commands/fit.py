@@ -9,13 +9,13 @@ import msgspec
 import psutil
 
 from spilltop import model_options
-from spilltop.diagnosis.advice.dialect import arguments
+from spilltop.diagnosis.advice.llama_flags import arguments
+from spilltop.diagnosis.advice.memory import change
 from spilltop.diagnosis.frame.memory import Usage
 from spilltop.diagnosis.memory.devices import DRIVER_BYTES
 from spilltop.diagnosis.memory.forecast import Forecast, forecast
 from spilltop.diagnosis.memory.plan import room_on, usable_gpus
 from spilltop.diagnosis.memory.room import Room, room_before_loading
-from spilltop.diagnosis.memory.search import flags_for
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES, settings_from
 from spilltop.diagnosis.text import counted, plain, size
 from spilltop.errors import UsageError
@@ -51,12 +51,8 @@ def _command(result: Forecast, flags: dict[str, str]) -> str | None:
     if result.advised is None:
         return None
     shape = result.split.shape
-    changes = flags_for(shape, settings_from(flags), result.advised)
-    merged = flags | {name: str(value) for name, value in changes.items()}
-    if "--n-cpu-moe" in changes:
-        merged.pop("--cpu-moe", None)
-    if "--kv-offload" in changes:
-        del merged["--kv-offload"], merged["--no-kv-offload"]
+    merged = change("", shape, settings_from(flags), result.advised).applied_to(flags)
+    merged.pop("--kv-offload", None)  # the default, which older builds have no flag for
     return shlex.join(("llama-server", "-m", shape.model.files[0], *arguments(merged)))
 
 

@@ -14,7 +14,7 @@ from functools import partial
 import psutil
 
 from spilltop import model_options
-from spilltop.diagnosis.advice.dialect import Flags
+from spilltop.diagnosis.advice.llama_flags import Flags
 from spilltop.diagnosis.memory.plan import room_on, usable_gpus
 from spilltop.diagnosis.memory.room import Room, room_before_loading
 from spilltop.diagnosis.memory.search import MODEST_CONTEXT_TOKENS, with_context

@@ -1,6 +1,7 @@
 """Frames as lines of text or JSON, for pipes and logs."""
 
 import json
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -45,6 +46,25 @@ def describe(finding: Finding, name_server: bool) -> Iterator[str]:
     yield plain(f"{heading(finding, name_server)}: {finding.title}")
     yield from (plain(f"  - {line}") for line in finding.evidence)
     yield plain(f"  fix: {finding.fix}")
+    yield from describe_steps(finding)
+
+
+def describe_steps(finding: Finding) -> Iterator[str]:
+    if steps := fix_steps(finding):
+        yield plain(f"  apply: {'; '.join(f'{verb} {what}' for verb, what in steps.items())}")
+
+
+def fix_steps(finding: Finding) -> dict[str, str]:
+    """The first fix as a checklist, by verb. Empty where adding the flags is all that it takes."""
+    env = finding.fix_env
+    steps = {
+        "remove": shlex.join(finding.fix_remove),
+        "add": shlex.join(finding.fix_flags),
+        "unset": shlex.join(name for name, value in env.items() if value is None),
+        "set": shlex.join(f"{name}={value}" for name, value in env.items() if value is not None),
+    }
+    needed = {verb: what for verb, what in steps.items() if what}
+    return needed if finding.fix_remove or env else {}
 
 
 def _table(frames: Iterable[Frame]) -> Iterator[str]:

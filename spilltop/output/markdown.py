@@ -12,6 +12,7 @@ from spilltop.diagnosis.frame.finding import Finding
 from spilltop.diagnosis.frame.machine import GpuFrame, HostFrame, PagingRates, Pressure
 from spilltop.diagnosis.frame.memory import Placement, Usage
 from spilltop.diagnosis.frame.request import Request
+from spilltop.output.lines import fix_steps
 from spilltop.output.redaction import REDACTED, code, is_secret, prose, redacted, table_row
 from spilltop.probes.readings.system import Resource
 
@@ -39,7 +40,7 @@ def _verdict(frame: Frame) -> Iterator[str]:
     age = "" if verdict.age_s is None else f" (as of {text.duration(verdict.age_s)} ago)"
     yield f"**Verdict:** {prose(f'{verdict.label}: {verdict.title}{age}')}"
     if all(finding.id != verdict.finding_id for finding in frame.findings):
-        yield _evidence(verdict.evidence, verdict.fix)
+        yield _evidence(verdict.evidence, verdict.fix, {})
 
 
 def _finding(finding: Finding, name_server: bool) -> Iterator[str]:
@@ -47,11 +48,13 @@ def _finding(finding: Finding, name_server: bool) -> Iterator[str]:
     cause = f", caused by {code(finding.caused_by)}" if finding.caused_by else ""
     yield f"### {finding.severity.capitalize()}: {code(finding.id)}{owner}{cause}"
     yield prose(finding.title)
-    yield _evidence(finding.evidence, finding.fix)
+    yield _evidence(finding.evidence, finding.fix, fix_steps(finding))
 
 
-def _evidence(lines: Iterable[str], fix: str) -> str:
-    return _bullets([*map(prose, lines), fix and f"**Fix:** {prose(fix)}"])
+def _evidence(lines: Iterable[str], fix: str, steps: dict[str, str]) -> str:
+    apply = "; ".join(f"{verb} {code(what)}" for verb, what in steps.items())
+    advice = (fix and f"**Fix:** {prose(fix)}", apply and f"**Apply:** {apply}")
+    return _bullets([*map(prose, lines), *advice])
 
 
 def _server(server: ServerFrame) -> Iterator[str]:

@@ -94,6 +94,8 @@ def _lines(frame: Frame) -> Iterator[str]:
     yield from (f"  - {line}" for line in verdict.evidence)
     if verdict.fix:
         yield f"  fix: {verdict.fix}"
+    if named:
+        yield from lines.describe_steps(named)
     for finding in frame.findings:
         if finding is not named:
             yield from ("", *lines.describe(finding, several))

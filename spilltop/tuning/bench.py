@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from spilltop.diagnosis.advice.dialect import Flags, arguments
+from spilltop.diagnosis.advice.llama_flags import Flags, arguments
 from spilltop.diagnosis.advice.old_builds import experts_on_cpu
 from spilltop.diagnosis.text import MIB, plain
 from spilltop.errors import UsageError

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from spilltop.diagnosis.advice.dialect import Flags, arguments
+from spilltop.diagnosis.advice.llama_flags import Flags, arguments
 from spilltop.diagnosis.memory.search import flags_for
 from spilltop.diagnosis.memory.settings import Settings
 from spilltop.diagnosis.memory.shape import Shape

@@ -1,4 +1,4 @@
-"""As docs/architecture.md promises, a rule or a kind of server takes one new file and one line."""
+"""A rule takes one file and one line. A kind of server takes two files and two lines."""
 
 import json
 import os
@@ -18,52 +18,82 @@ KIND = ServerKind(
     flags=lambda candidate: {"--alias": "dreams"},
 )
 """
+NEW_DIALECT = """
+from spilltop.diagnosis.advice.dialects.neutral import Dialect
+
+class DIALECT(Dialect):
+    names = {"--threads": "--sheep"}
+"""
 NEW_RULE = """
-from spilltop.diagnosis.rules.base import CLEAR
-from spilltop.diagnosis.rules.base import Firing
-from spilltop.diagnosis.rules.base import Fix
-from spilltop.diagnosis.rules.base import Rule
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.rules.base import CLEAR, Firing, Rule
 
 def judge(case):
     if case.server.launch.flags.get("--alias") != "dreams":
         return CLEAR
-    return Firing("warning", "It only dreams", (), (Fix("wakes it", {"--threads": 2}), Fix("wait")))
+    fixes = Fix("jolts it", {"--top-k": 1}), Fix("wakes it", {"--threads": 2})
+    return Firing("warning", "It only dreams", (), fixes)
 
 RULE = Rule("dreaming", "DREAMING", judge, immediate=True)
+"""
+BROKEN_RULE = """
+from spilltop.diagnosis.rules.base import Rule
+
+RULE = Rule("broken", "BROKEN", lambda case: 1 / 0)
 """
 
 
 @pytest.fixture
-def extended(tmp_path):
-    """Runs a copy of spilltop that has both."""
+def package(tmp_path):
+    """A copy of spilltop with the new kind and the new rule."""
     package = tmp_path / "spilltop"
     shutil.copytree(ROOT / "spilltop", package, ignore=shutil.ignore_patterns("__pycache__"))
     add(package / "probes/servers/sleeper.py", NEW_KIND)
+    (package / "diagnosis/advice/dialects/sleeper.py").write_text(NEW_DIALECT)
+    traits = '"sleeper": Traits(dialect="sleeper"),'
+    insert(package / "probes/readings/kinds.py", "_TRAITS: dict[Kind, Traits] = {\n", traits)
     add(package / "diagnosis/rules/dreaming.py", NEW_RULE)
-
-    def run(*arguments):
-        command, env = [*SPILLTOP, *map(str, arguments)], os.environ | {"PYTHONPATH": "."}
-        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
-
-    return run
+    return package
 
 
 def add(module, source):
     module.write_text(source)
-    listing = module.with_name("__init__.py")
-    opening = "_MODULES = (\n"
-    listing.write_text(listing.read_text().replace(opening, f'{opening}    "{module.stem}",\n'))
+    insert(module.with_name("__init__.py"), "_MODULES = (\n", f'"{module.stem}",')
 
 
-def test_a_new_kind_is_found_and_a_new_rule_judges_it_live_and_in_a_replay(extended, spawn):
+def insert(listing, opening, line):
+    listing.write_text(listing.read_text().replace(opening, f"{opening}    {line}\n"))
+
+
+def run(package, *arguments):
+    command, env = [*SPILLTOP, *map(str, arguments)], os.environ | {"PYTHONPATH": "."}
+    return subprocess.run(command, cwd=package.parent, env=env, capture_output=True, text=True)
+
+
+def test_a_new_kind_is_found_and_a_new_rule_judges_it_live_and_in_a_replay(package, spawn):
     watching = ("check", "--for", 1, "--pid", spawn("sleep", 60)[0].pid)
-    checked = extended(*watching, "--json", "--record", "run.jsonl.gz")
+    checked = run(package, *watching, "--json", "--record", "run.jsonl.gz")
     assert checked.returncode == 1, checked.stderr
     frame = json.loads(checked.stdout)
     assert frame["servers"][0]["kind"] == "sleeper"
-    assert (frame["verdict"]["label"], frame["verdict"]["fix"]) == ("DREAMING", "wait")
+    assert frame["verdict"]["label"] == "DREAMING"
+    assert frame["verdict"]["fix"] == "--sheep 2 wakes it"
 
-    report = extended("replay", "run.jsonl.gz", "--markdown").stdout
+    report = run(package, "replay", "run.jsonl.gz", "--markdown").stdout
     assert "Server: sleeper" in report
     assert "It only dreams" in report
-    assert extended(*watching, "--ignore", "dreaming").returncode == 0
+    assert run(package, *watching, "--ignore", "dreaming").returncode == 0
+
+
+def test_a_rule_that_raises_fails_alone_except_under_the_tests(package, spawn, monkeypatch):
+    add(package / "diagnosis/rules/broken.py", BROKEN_RULE)
+    watching = ("check", "--for", 0.1, "--interval", 0.1, "--pid", spawn("sleep", 60)[0].pid)
+    under_test = run(package, *watching)
+    assert under_test.stdout == ""
+    assert "ZeroDivisionError" in under_test.stderr
+
+    monkeypatch.delenv("PYTHONWARNINGS")
+    for_a_user = run(package, *watching)
+    assert for_a_user.stdout.startswith("DREAMING")
+    assert "broken: a fault in spilltop: ZeroDivisionError: division by zero" in for_a_user.stdout
+    assert for_a_user.stderr == ""

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
+from spilltop.diagnosis.rules.cpu import threads_oversubscribed
 from spilltop.diagnosis.text import GIB
 from spilltop.output.lines import to_json
 from spilltop.probes.readings.api import Api
@@ -184,3 +185,15 @@ def test_a_cpu_decode_that_is_mostly_attention_says_so():
     scene = Scene(flags={"--n-gpu-layers": "0", "--ctx-size": "4096"}, model=QWEN3_14B.reading())
     symbols = {("ggml_compute_forward_flash_attn_ext", "libggml-cpu.so"): 80, ("f", "libc.so"): 20}
     assert "80% in attention" in scene.play("decode", threads=8, symbols=symbols).verdict.title
+
+
+def test_a_rule_that_raises_fails_a_test_and_for_a_user_withdraws_its_finding(monkeypatch):
+    scene = Scene(cores=2)
+    scene.play("decode", **CROWDED)
+    monkeypatch.setattr(threads_oversubscribed, "WAITING_CPUS", None)
+    with pytest.raises(UserWarning, match=FINDING):
+        scene.play("decode", 1, **CROWDED)
+    with pytest.warns(UserWarning, match=FINDING):
+        frame = scene.play("idle", 1)
+    assert "TypeError" in frame.verdict.unchecked[FINDING]
+    assert (frame.findings, "thrashing" in frame.verdict.checked) == ((), True)

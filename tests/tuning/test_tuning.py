@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spilltop.diagnosis.advice.dialect import arguments
+from spilltop.diagnosis.advice.llama_flags import arguments
 from spilltop.diagnosis.memory.room import room_before_loading
 from spilltop.diagnosis.memory.search import fits
 from spilltop.diagnosis.memory.settings import Settings, settings_from

@@ -2,7 +2,8 @@
 
 import math
 
-from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, Firing, Fix, Rule
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
 from spilltop.diagnosis.text import counted

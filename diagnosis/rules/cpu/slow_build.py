@@ -1,19 +1,10 @@
 """The build was compiled for an older GPU, or without this CPU's vector instructions."""
 
 from spilltop.diagnosis.frame.finding import Severity
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.gpu import Card
-from spilltop.probes.readings.sample import GGUF_SERVERS
 
 CPU_WEIGHT_SHARE = 0.1  # With less of the model on the CPU, its instructions hardly matter.
 VECTOR_SETS = {"avx2": "AVX2", "avx": "AVX", "asimddp": "DOTPROD"}
@@ -23,13 +14,14 @@ KERNEL_LEVELS = {750: "integer tensor cores", 700: "tensor cores", 610: "integer
 
 
 def judge(case: Case) -> Answer:
-    if case.server.launch.kind not in GGUF_SERVERS or case.host is None:
+    if not case.traits.runs_gguf or case.host is None:
         return None
     if case.server.log is None:
         return CannotTell("it takes the server's log")
     load = case.server.load
     if load.cpu_features is None and load.cuda_architectures is None:
-        return CannotTell("the log does not list the build's features; -lv 4 adds them")
+        remedy = "; -lv 4 adds them" if case.dialect.has("--verbosity") else ""
+        return CannotTell(f"the log does not list the build's features{remedy}")
     for gpu in case.gpus:
         if firing := _judge_gpu(case, gpu.card, load.cuda_architectures or ()):
             return firing
@@ -58,7 +50,7 @@ def _judge_gpu(case: Case, card: Card, built: tuple[int, ...]) -> Firing | None:
         f"the build was compiled for {listed}",
     )
     option = f"-DCMAKE_CUDA_ARCHITECTURES={own // 10}"
-    return Firing(severity, title, evidence, (_rebuild(case, option),))
+    return Firing(severity, title, evidence, (case.dialect.rebuild(option),))
 
 
 def _judge_cpu(case: Case, offered: tuple[str, ...], built: tuple[str, ...]) -> Answer:
@@ -77,7 +69,7 @@ def _judge_cpu(case: Case, offered: tuple[str, ...], built: tuple[str, ...]) -> 
         "info",
         f"The build does not use this CPU's {best}",
         (f"its log lists {', '.join(built)}", f"the CPU computes {share:.0%} of the weights"),
-        (_rebuild(case, "-DGGML_NATIVE=ON"),),
+        (case.dialect.rebuild("-DGGML_NATIVE=ON"),),
     )
 
 
@@ -91,15 +83,6 @@ def _cpu_weight_share(case: Case) -> float | None:
     if on_cpu and on_gpu is not None:
         return on_cpu / (on_cpu + on_gpu)
     return 0.0 if on_cpu == 0 else None
-
-
-def _rebuild(case: Case, option: str) -> Fix:
-    if case.server.launch.kind == "ollama":
-        return Fix("install Ollama's own latest release, which picks code to suit the machine")
-    if case.server.launch.kind == "llama-cpp-python":
-        reinstall = "pip install --force-reinstall --no-cache-dir llama-cpp-python"
-        return Fix(f"add {option} to CMAKE_ARGS, then {reinstall}")
-    return Fix(f"rebuild llama.cpp with {option}, or use an official release")
 
 
 RULE = Rule("slow-build", "BUILD", judge, symptom_of=("cpu-fallback",))

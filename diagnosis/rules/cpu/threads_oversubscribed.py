@@ -1,14 +1,7 @@
 """More threads than cores. Every operation ends at a barrier, so all wait for the slowest."""
 
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
 from spilltop.diagnosis.rules.workload import latest_profile, share_of
@@ -20,7 +13,7 @@ BARRIER_SHARE = 0.5  # SMT and E-cores leave no run queue. 38% was seen at the b
 
 def judge(case: Case) -> Answer:
     cores = case.server.cores
-    if cores is None or case.server.launch.kind == "vllm":
+    if cores is None or case.traits.fills_gpu:
         return None
     if not case.evidence.work.enough:
         return TOO_LITTLE_WORK

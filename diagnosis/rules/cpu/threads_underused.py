@@ -1,20 +1,12 @@
 """The CPU does the work, on fewer cores than are free."""
 
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
 from spilltop.diagnosis.rules.workload import COMPUTING, latest_profile, share_of
 from spilltop.diagnosis.text import counted
-from spilltop.probes.readings.sample import GGUF_SERVERS
 
 SATURATED_SHARE = 0.8  # of each thread's time
 COMPUTING_SHARE = 0.5  # of the samples. A thread that spins for the GPU is as busy, but idle.
@@ -26,7 +18,7 @@ BANDWIDTH_BOUND_THREADS = 8  # from here on RAM, not cores, usually bounds decod
 
 def judge(case: Case) -> Answer:
     cores = case.server.cores
-    if cores is None or case.server.launch.kind not in GGUF_SERVERS:
+    if cores is None or not case.traits.runs_gguf:
         return None
     work = case.evidence.work
     if not work.enough:

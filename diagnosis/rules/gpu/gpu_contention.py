@@ -1,21 +1,14 @@
 """Another process computes on the server's GPU, and the driver gives them turns."""
 
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.advice.memory import describe_process
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import Meters, meters_of
 from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.gpu import Gpu, GpuProcess
 
-RIVAL_SM_PERCENT = 30  # A desktop and a video take less of a card at full clocks.
+COMPETITOR_SM_PERCENT = 30  # A desktop and a video take less of a card at full clocks.
 
 
 def judge(case: Case) -> Answer:
@@ -26,25 +19,28 @@ def judge(case: Case) -> Answer:
     if not all(holding.process for holding in case.footprint.holdings):
         return CannotTell("the driver does not say which process is the server")
     for card in meters_of(case, case.evidence.work):
-        rivals = _rivals(case, case.now.gpus[card.card.index])
-        if rivals and is_contended(case, card):
-            worst = max(rivals, key=lambda process: process.sm_percent or 0)
+        competitors = _competitors(case, case.now.gpus[card.card.index])
+        if competitors and is_contended(case, card):
+            worst = max(competitors, key=lambda process: process.sm_percent or 0)
             name = plain(worst.name or "Another process")[:20]
             return Firing(
                 "warning",
                 f"{name} takes {worst.sm_percent:.0f}% of {card.name}'s time",
-                (str(card), *(f"{describe_process(p)}: sm {p.sm_percent:.0f}%" for p in rivals)),
+                (
+                    str(card),
+                    *(f"{describe_process(p)}: sm {p.sm_percent:.0f}%" for p in competitors),
+                ),
                 (Fix(f"stop or pause {describe_process(worst)}, or move it to another GPU"),),
             )
     return CLEAR
 
 
 def is_contended(case: Case, card: Meters) -> bool:
-    taken = card.median(lambda gpu: sum(p.sm_percent or 0 for p in _rivals(case, gpu)))
-    return (taken or 0) >= RIVAL_SM_PERCENT
+    taken = card.median(lambda gpu: sum(p.sm_percent or 0 for p in _competitors(case, gpu)))
+    return (taken or 0) >= COMPETITOR_SM_PERCENT
 
 
-def _rivals(case: Case, gpu: Gpu) -> list[GpuProcess]:
+def _competitors(case: Case, gpu: Gpu) -> list[GpuProcess]:
     return [p for p in gpu.processes or () if p.sm_percent and p.pid != case.server.launch.pid]
 
 

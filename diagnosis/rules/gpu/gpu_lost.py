@@ -1,6 +1,7 @@
 """A GPU that has stopped answering."""
 
-from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Fix, Rule
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.gpu import Gpu
@@ -37,8 +38,8 @@ def _fixes(case: Case, gpu: Gpu) -> tuple[Fix, ...]:
         return (Fix("reboot: the driver was upgraded while it ran"),)
     if gpu.card.vendor != "nvidia":
         return (Fix("reboot; `sudo dmesg` says whether its power, riser or driver failed"),)
-    reset = f"stop what uses it, then `sudo nvidia-smi -r -i {gpu.card.index}`"
-    return (Fix(reset), Fix("reboot; `sudo dmesg | grep Xid` names the cause (79: power or riser)"))
+    reset = Fix("stop what uses it, then", command=f"sudo nvidia-smi -r -i {gpu.card.index}")
+    return (reset, Fix("reboot; `sudo dmesg | grep Xid` names the cause (79: power or riser)"))
 
 
 # A monitor that shares the thrashing gets its readings late.

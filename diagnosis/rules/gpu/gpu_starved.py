@@ -1,18 +1,11 @@
 """The server works, but its GPUs mostly wait. The hot symbols say for what."""
 
 from spilltop.diagnosis.activity.moment import ENOUGH_S
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.cpu import PhaseProfile
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.rules import workload
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu.op_on_cpu import matching_types
 from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of, shares_layers, together
@@ -92,8 +85,8 @@ def _by_design(case: Case, sm: float, profile: PhaseProfile | None) -> _Cause | 
     if placement and placement.cpu_weight_bytes:  # partial-offload judges that design
         why = f", as the CPU holds {size(placement.cpu_weight_bytes)} of weights"
         return "info", why, (Fix("only fewer weights on the CPU, or faster RAM, changes that"),)
-    if workload.side_model_is_on_cpu(case):
-        fix = Fix("put it on the GPU too, if there is room")
+    if flags := workload.side_model_cpu_flags(case):
+        fix = Fix(step="put it on the GPU too, if there is room", remove=flags)
         return "info", ": a projector or draft is on the CPU", (fix,)
     if workload.serves_embeddings(case):
         return "info", ", between short texts", (Fix("send more texts in each request"),)

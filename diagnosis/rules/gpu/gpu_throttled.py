@@ -1,15 +1,8 @@
 """A GPU at work runs below its clocks: heat, its power supply, a lowered limit or a lock."""
 
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Severity
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import IDLE_CLOCK_MHZ, Meters, load_of, meters_of
 from spilltop.probes.readings.gpu import Throttle
@@ -32,7 +25,7 @@ SMALL_CARD_W = 100
 COOLING = Fix("improve its cooling: clear the dust, raise the fan speed, give it more air")
 POWER_SUPPLY = Fix("check its power cables and the power supply's rating")
 MAINS = Fix("plug the laptop in, and choose its performance profile")
-_BRAKES: dict[Throttle, tuple[str, tuple[Fix, ...]]] = {
+_SLOWDOWNS: dict[Throttle, tuple[str, tuple[Fix, ...]]] = {
     "hardware-thermal": ("overheats, and its hardware cuts the clocks", (COOLING,)),
     "power-brake": ("is braked by its power supply", (POWER_SUPPLY,)),
     "thermal": ("slows down to stay cool", (COOLING,)),
@@ -74,10 +67,10 @@ def _lasts(card: Meters, reason: Throttle) -> bool:
 
 
 def _braked(card: Meters) -> _Fault | None:
-    reason = next((reason for reason in _BRAKES if _lasts(card, reason)), None)
+    reason = next((reason for reason in _SLOWDOWNS if _lasts(card, reason)), None)
     if reason:
         halved = card.clock_under(HALVED_CLOCK_SHARE, IDLE_CLOCK_MHZ)
-        return "critical" if halved else "warning", *_BRAKES[reason]
+        return "critical" if halved else "warning", *_SLOWDOWNS[reason]
     temperature = card.median(lambda gpu: gpu.temperature_c) or 0
     if temperature >= HOT_C and all(gpu.throttles is None for gpu in card.readings):
         return "warning", f"runs at {temperature:.0f} °C, hot enough to slow down", (COOLING,)
@@ -107,9 +100,9 @@ def _restore_limit(card: Meters, watts: float) -> Fix:
     if card.in_laptop:
         return MAINS
     if card.card.vendor == "nvidia":
-        return Fix(f"sudo nvidia-smi -i {card.card.index} -pl {watts:.0f}")
+        return Fix(command=f"sudo nvidia-smi -i {card.card.index} -pl {watts:.0f}")
     cap = f"/sys/bus/pci/devices/{card.card.bus_id}/hwmon/*/power1_cap"
-    return Fix(f"echo {watts * 1e6:.0f} | sudo tee {cap}")
+    return Fix(command=f"echo {watts * 1e6:.0f} | sudo tee {cap}")
 
 
 def _stuck(case: Case, cards: list[Meters]) -> list[tuple[_Fault, Meters]]:
@@ -131,7 +124,7 @@ def _unlock(card: Meters) -> tuple[Fix, ...]:
     if card.card.vendor != "nvidia":
         return (power,)
     command = f"sudo nvidia-smi -i {card.card.index}"
-    return (Fix(f"unlock them: {command} -rgc && {command} -rmc"), power)
+    return (Fix("unlock them:", command=f"{command} -rgc && {command} -rmc"), power)
 
 
 def _describe(card: Meters) -> str:
@@ -145,7 +138,7 @@ def _describe(card: Meters) -> str:
         figure("", card.median(lambda g: g.power_w), limit, "W"),
         figure("", card.median(lambda g: g.temperature_c), None, "°C"),
     )
-    reasons = (f"reason: {reason}" for reason in ("power-cap", *_BRAKES) if _lasts(card, reason))
+    reasons = (f"reason: {reason}" for reason in ("power-cap", *_SLOWDOWNS) if _lasts(card, reason))
     return ", ".join(filter(None, (*figures, *reasons)))
 
 

@@ -1,30 +1,22 @@
 """Every layer is on the GPU, yet the CPU computes: the back end silently lacks a kernel."""
 
 from spilltop.diagnosis.activity.moment import Window
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.cpu import PhaseProfile
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.memory.room import MARGIN_BYTES
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
 from spilltop.diagnosis.rules.workload import (
     COMPUTING,
     FEWEST_SAMPLES,
     share_of,
-    side_model_is_on_cpu,
+    side_model_cpu_flags,
 )
 from spilltop.diagnosis.text import size
 from spilltop.probes.readings.profile import NO_SYMBOL
-from spilltop.probes.readings.sample import GGUF_SERVERS
 
 COMPUTING_SHARE = 0.2
 COMPUTING_CPUS = 0.3  # Where the driver sleeps instead of spinning, a trifle is a large share.
@@ -43,7 +35,7 @@ def judge(case: Case) -> Answer:
         return None
     if not case.evidence.work.enough:
         return TOO_LITTLE_WORK
-    if side_model_is_on_cpu(case):
+    if side_model_cpu_flags(case):
         return CannotTell("a projector or a draft model was put on the CPU")
     profiles = {
         phase: profile
@@ -59,7 +51,7 @@ def judge(case: Case) -> Answer:
 
 def _wholly_on_gpus(case: Case) -> bool:
     footprint, placement = case.footprint, case.footprint.placement
-    if case.server.launch.kind not in GGUF_SERVERS or placement is None:
+    if not case.traits.runs_gguf or placement is None:
         return False
     return footprint.gpu_in_use and placement.cpu_weight_bytes == 0 and footprint.settings.kv_on_gpu
 

@@ -1,16 +1,11 @@
 """Prefill waits for the bus: for each micro-batch, the weights on the CPU are sent to the GPU."""
 
+from dataclasses import replace
+
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.memory import larger_batch
 from spilltop.diagnosis.frame.finding import Severity
-from spilltop.diagnosis.memory.plan import larger_ubatch
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of
 from spilltop.diagnosis.rules.memory import driver_spill
@@ -29,7 +24,7 @@ RAISED_UBATCH = 1024
 LARGE_UBATCH = 4096  # From here on, little is left to gain.
 # llama.cpp sends the weights for a batch of 32. Up to about this many, the CPU is done sooner.
 SHORT_PROMPT_TOKENS = 256
-SHORT_PROMPT_FIX = f"set GGML_OP_OFFLOAD_MIN_BATCH={SHORT_PROMPT_TOKENS}"
+CPU_FOR_SHORT_PROMPTS = {"GGML_OP_OFFLOAD_MIN_BATCH": str(SHORT_PROMPT_TOKENS)}
 CPU_PREFILL_PER_DECODE = 2  # The least that the CPU alone would reach.
 
 SMALLER = Fix("a smaller quant, or more VRAM, leaves less to send")
@@ -88,28 +83,36 @@ def _evidence(case: Case, card: Meters, phased: bool) -> tuple[str, ...]:
 
 
 def _advice(case: Case) -> tuple[Severity, tuple[Fix, ...]]:
-    footprint, tokens = case.footprint, longest_prefill(case)
+    tokens = longest_prefill(case)
     if tokens is not None and tokens < SHORT_PROMPT_TOKENS:
         speeds = case.recent_tokens_per_s
         prefill, decode = speeds.get("prefill"), speeds.get("decode")
         fast_enough = prefill and decode and prefill >= CPU_PREFILL_PER_DECODE * decode
-        fix = Fix(f"{SHORT_PROMPT_FIX}, so that the CPU prefills these {tokens} tokens itself")
+        fix = Fix(f"has the CPU prefill these {tokens} tokens itself", env=CPU_FOR_SHORT_PROMPTS)
         older = Fix("does so for every prompt, in older builds too", {"--no-op-offload": ""})
         return "info" if fast_enough else "warning", (fix, older)
-    ubatch, flags = footprint.settings.ubatch, larger_ubatch(footprint)
+    ubatch = case.footprint.settings.ubatch
     if tokens is not None and ubatch >= max(tokens, RAISED_UBATCH):
-        return "info", (Fix(f"a larger -ub helps only prompts of over {ubatch:,} tokens"), SMALLER)
-    caveat = ""
-    if not (footprint.split and footprint.room) and ubatch < LARGE_UBATCH:
-        flags = {"--ubatch-size": LARGE_UBATCH, "--batch-size": LARGE_UBATCH}
-        caveat = " (if VRAM runs out, keep more on the CPU with --n-cpu-moe or -ngl)"
-    elif flags and "--n-cpu-moe" not in flags and footprint.settings.n_cpu_moe:
-        caveat = " (the present --n-cpu-moe leaves room for it)"
-    fixes = [Fix(f"sends the weights less often{caveat}", flags)] if flags else []
+        name = case.dialect.name("--ubatch-size")
+        useless = Fix(f"a larger {name} helps only prompts of over {ubatch:,} tokens")
+        return "info", (useless, SMALLER)
+    larger = _larger_batch(case)
+    fixes = [larger] if larger else []
     if tokens is None:
-        fixes.append(Fix(f"if prompts are short, {SHORT_PROMPT_FIX}"))
-    fixes.append(SMALLER)
-    return "warning" if flags and ubatch < LARGE_UBATCH else "info", tuple(fixes)
+        fixes.append(Fix("helps if prompts are short", env=CPU_FOR_SHORT_PROMPTS))
+    return "warning" if larger and ubatch < LARGE_UBATCH else "info", (*fixes, SMALLER)
+
+
+def _larger_batch(case: Case) -> Fix | None:
+    footprint, dialect, effect = case.footprint, case.dialect, "sends the weights less often"
+    if not (footprint.split and footprint.room) and footprint.settings.ubatch < LARGE_UBATCH:
+        placing = map(dialect.name, filter(dialect.has, ("--n-cpu-moe", "--n-gpu-layers")))
+        text = f"{effect} (if VRAM runs out, keep more on the CPU with {' or '.join(placing)})"
+        return Fix(text, {"--ubatch-size": LARGE_UBATCH, "--batch-size": LARGE_UBATCH})
+    fix = larger_batch(case, effect)
+    if fix and "--n-cpu-moe" not in fix.flags and footprint.settings.n_cpu_moe:
+        return replace(fix, text=f"{effect} (the present --n-cpu-moe leaves room for it)")
+    return fix
 
 
 RULE = Rule(

@@ -3,16 +3,10 @@
 import math
 from itertools import pairwise
 
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.gpus import showing
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Severity
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import (
     STREAM_LINK_SHARE,
@@ -84,9 +78,9 @@ def _narrow(case: Case, card: Meters) -> Firing | None:
     advice = RESEAT if below_slot else _better_slot(own, slot)
     if severity == "info" and not crowded:
         advice = f"it costs little but loading time; to mend it, {advice}"
-    detours = _detours(case, card, link) if severity != "info" or crowded else []
+    workarounds = _workarounds(case, card, link) if severity != "info" or crowded else []
     title = f"{card.name} is linked at {link}, but can do {own}"
-    return Firing(severity, title, tuple(evidence), (*detours, Fix(advice)))
+    return Firing(severity, title, tuple(evidence), (*workarounds, Fix(advice)))
 
 
 def _capacity(link: Link | None) -> float:
@@ -98,7 +92,7 @@ def _holds_up_others(case: Case, link: Link, traffic: float) -> bool:
     return len(case.gpus) > 1 and _capacity(link) < NARROW_BYTES_PER_S and chatty
 
 
-def _detours(case: Case, card: Meters, link: Link) -> list[Fix]:
+def _workarounds(case: Case, card: Meters, link: Link) -> list[Fix]:
     """What spares the link without opening the machine."""
     if shares_layers(case):
         return [Fix("sends far less between the GPUs", {"--split-mode": "layer"})]
@@ -107,14 +101,18 @@ def _detours(case: Case, card: Meters, link: Link) -> list[Fix]:
     placement = case.footprint.placement
     streams = placement and placement.cpu_weight_bytes and card.is_streamed_to(math.inf)
     if streams and best and _capacity(best.slot_link) > _capacity(link):
-        return [Fix(f"make GPU {best.index} the first device, which is sent the CPU's weights")]
+        order = [best, *(gpu.card for gpu in case.gpus if gpu.card != best)]
+        # A --tensor-split would have to be reordered with them.
+        env = {} if case.footprint.settings.tensor_split else showing(case, order)
+        step = f"make GPU {best.index} the first device"
+        return [Fix("that one is sent the CPU's weights", env=env, step=step)]
     return []
 
 
 def _better_slot(own: Link, slot: Link) -> str:
     if slot.width < own.width:
         return f"move the card to a slot or riser with {own.width} lanes from the CPU"
-    return f"set the slot to gen {own.generation} in the firmware, if the runner offers it"
+    return f"set the slot to gen {own.generation} in the firmware, if the board offers it"
 
 
 def _replays(card: Meters) -> Firing | None:

@@ -8,7 +8,7 @@ from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.settings import Settings
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.memory.ram_tight import ram_shortage
 from spilltop.diagnosis.rules.workload import lasted_s
@@ -46,7 +46,7 @@ def judge(case: Case) -> Answer:
         fix = planner.fix(planner.best(enough))
     else:
         material = False
-        fix = Fix(f"frees {saved}", search.flags_for(split.shape, now, enough))
+        fix = advice.change(f"frees {saved}", split.shape, now, enough)
     return Firing(
         "warning" if material else "info",
         f"{now.context_tokens:,} tokens reserved, {longest:,} used: {saved} of KV idles",

@@ -2,16 +2,17 @@
 
 import re
 import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from spilltop.diagnosis.advice import memory as advice
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.memory.devices import built_backend
 from spilltop.diagnosis.memory.plan import room_on
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import GIB, plain
 from spilltop.probes.readings.gpu import Gpu
-from spilltop.probes.readings.sample import GGUF_SERVERS
 
 WORTHWHILE_VRAM_BYTES = 3 * GIB  # A smaller card is there to drive a display.
 
@@ -29,6 +30,7 @@ class _Cause(NamedTuple):
     words: str
     evidence: str
     fix: Fix
+    other_fixes: Sequence[Fix] = ()
 
 
 _DRIVER_CAUSES = {
@@ -52,18 +54,13 @@ _DRIVER_CAUSES = {
         "the log says that the driver is older than this build's CUDA",
         Fix("upgrade the GPU driver, or use a build for an older CUDA"),
     ),
-    "no-kernel-image": _Cause(
-        "not built for this GPU",
-        "the log says that the build has no kernels for this GPU",
-        Fix("rebuild with -DCMAKE_CUDA_ARCHITECTURES=native"),
-    ),
 }
 
 
 def judge(case: Case) -> Answer:
     survey, placement = case.survey, case.footprint.placement
     has_gpu = survey.gpus or survey.driver_problem
-    if case.server.launch.kind not in GGUF_SERVERS or case.server.launch.pid is None or not has_gpu:
+    if not case.traits.runs_gguf or case.server.launch.pid is None or not has_gpu:
         return None
     if case.phase in ("loading", "sleeping"):
         return None
@@ -79,7 +76,7 @@ def judge(case: Case) -> Answer:
         "critical" if worthwhile else "info",
         f"The model runs on the CPU alone: {cause.words}",
         (cause.evidence, *_evidence(case)),
-        (cause.fix,),
+        (cause.fix, *cause.other_fixes),
     )
 
 
@@ -108,14 +105,15 @@ def _hidden(case: Case) -> _Cause | None:
         is_index = first in map(str, range(len(case.survey.gpus)))
         if not is_index and not first.startswith(("GPU-", "MIG-")):
             setting = f"{name}={shlex.quote(plain(value))}"
-            fix = Fix(f"unset {name} and restart the server")
+            fix = Fix("shows it the GPU after a restart", env={name: None})
             return _Cause(f"{name} hides it", f"{setting} names no GPU", fix)
     return None
 
 
 def _container(case: Case) -> _Cause | None:
     image, nvidia = case.server.image, _vendor(case) == "nvidia"
-    if case.server.launch.supervisor != "container" or advice.is_crowded_out(case):
+    found_gpu = advice.found_vram_full(case) or "no-kernel-image" in case.server.load.notices
+    if case.server.launch.supervisor != "container" or found_gpu:
         return None
     if image and image.visible_devices == ():
         option = "--gpus all" if nvidia else "--device /dev/dri --device /dev/kfd"
@@ -137,39 +135,40 @@ def _is_cpu_build(case: Case) -> bool:
     server = case.server
     if "no-gpu-support" in case.server.load.notices:
         return True
-    # Ollama loads a GPU library only once it has found a GPU. A static build shows only the driver.
-    if server.launch.kind == "ollama" or server.image is None or server.image.devices:
+    if case.traits.loads_gpu_library_late or server.image is None or server.image.devices:
         return False
+    # A static build shows only the driver.
     return not built_backend(server) and not any("libcuda" in n for n in server.image.libraries)
 
 
 def _build(case: Case) -> _Cause | None:
+    if "no-kernel-image" in case.server.load.notices:
+        evidence = "the log says that the build has no kernels for this GPU"
+        fix = case.dialect.rebuild("-DCMAKE_CUDA_ARCHITECTURES=native")
+        return _Cause("not built for this GPU", evidence, fix)
     if not _is_cpu_build(case):
         return None
-    option = _BUILD_OPTIONS[_vendor(case)]
-    if case.server.launch.kind == "llama-cpp-python":
-        step = f"CMAKE_ARGS={option} pip install --force-reinstall --no-cache-dir llama-cpp-python"
-    else:
-        step = f"install a GPU build of llama.cpp, or rebuild with {option}"
-    return _Cause("a CPU-only build", "the server has loaded no GPU backend", Fix(step))
+    fix = case.dialect.gpu_build(_BUILD_OPTIONS[_vendor(case)])
+    return _Cause("a CPU-only build", "the server has loaded no GPU backend", fix)
 
 
 def _otherwise(case: Case) -> _Cause:
-    if advice.is_crowded_out(case):
+    if advice.found_vram_full(case):
         fix = Fix("close what holds the VRAM, then load the model again")
         return _Cause("no VRAM is free", "no GPU has room for a layer", fix)
-    if case.server.launch.kind == "ollama":
-        fix = Fix("restart Ollama; if it still finds no GPU, its log says why with OLLAMA_DEBUG=1")
-        return _Cause("Ollama did not use the GPU", "Ollama can lose a GPU over a suspend", fix)
-    if case.gpus and case.footprint.settings.gpu_layers is None:
+    if case.gpus and case.footprint.settings.gpu_layers is None and not case.traits.has_daemon:
         planner = advice.Planner.of(case, room_on(case.gpus))
         fix = planner.fix(planner.best()) if planner else Fix("uses it", {"--n-gpu-layers": 99})
         return _Cause("no layers were asked for", "it opened the GPU, and put no layer there", fix)
     failed = {"gpu-init-failed", "no-gpu-found"}.intersection(case.server.load.notices)
+    fix, *other_fixes = case.dialect.find_gpu()
     return _Cause(
-        "its GPU backend found no GPU",
+        f"{case.dialect.product} did not use the GPU"
+        if case.traits.has_daemon
+        else "its GPU backend found no GPU",
         "the log says that the GPU failed to start" if failed else "it has no GPU in use",
-        Fix("see what `llama-server --list-devices` says as the server's user, then restart it"),
+        fix,
+        other_fixes,
     )
 
 

@@ -3,18 +3,11 @@
 from typing import NamedTuple
 
 from spilltop.diagnosis.advice import memory as advice
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.memory.devices import Holding
 from spilltop.diagnosis.memory.room import free_bytes
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu.gpu_contention import is_contended
 from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of, shares_layers
@@ -29,6 +22,7 @@ STALLED_DECODE_MEM_PERCENT = 12
 STALLED_MEM_PERCENT = 6  # In any phase: a prefill that is bound by arithmetic goes down to 10%.
 BUS_TRAFFIC_BYTES_PER_S = 1e9  # Without it, a kernel that spins looks the same.
 STREAMED_DECODE_MEM_PERCENT = 35  # A spill of a twentieth leaves mem at about 20%.
+UNIFIED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"
 
 
 class _Spill(NamedTuple):
@@ -121,7 +115,7 @@ def _stalled(case: Case, card: Meters, *, decoding: bool) -> _Spill | None:
 
 
 def _waits_for_another_reason(case: Case, card: Meters) -> bool:
-    by_design = case.server.launch.kind == "vllm" or shares_layers(case)  # vLLM fills any card.
+    by_design = case.traits.fills_gpu or shares_layers(case)
     return by_design or card.at_idle_clocks or is_contended(case, card)
 
 
@@ -131,12 +125,12 @@ def _fixes(case: Case) -> tuple[Fix, ...]:
         options = [*planner.smaller_caches(planner.now), planner.best()]
         found = (planner.fix(each, "fits in VRAM") for each in options if each.gpu_layers != 0)
         fixes = [fix for fix in found if fix.flags]
-    others = [process for processes in advice.rivals(case) for process in processes]
-    if advice.held_by(others) >= advice.CROWDING_BYTES:
+    others = [process for processes in advice.competitors(case) for process in processes]
+    if advice.held_by(others) >= advice.CONTENDED_BYTES:
         whom = advice.describe_process(max(others, key=lambda process: process.vram_bytes or 0))
         fixes.insert(1, Fix(f"close {whom} and reload"))
-    if "GGML_CUDA_ENABLE_UNIFIED_MEMORY" in (case.server.launch.environment or {}):
-        fixes.insert(1, Fix("unset GGML_CUDA_ENABLE_UNIFIED_MEMORY, which allows the spill"))
+    if UNIFIED_MEMORY in (case.server.launch.environment or {}):
+        fixes.insert(1, Fix("no longer allows the spill", env={UNIFIED_MEMORY: None}))
     return (*fixes, Fix("shorten the context, or put fewer layers on the GPU, until VRAM is left"))
 
 

@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 from spilltop.diagnosis.advice import memory as advice
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.gpus import showing
 from spilltop.diagnosis.memory.search import all_on_gpu, fits, is_whole
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import plain, size
 from spilltop.probes.readings.gpu import Card
@@ -45,12 +47,14 @@ def judge(case: Case) -> Answer:
 
 def _fixes(case: Case, cards: list[Card], place: int) -> tuple[Fix, ...]:
     text = f"keeps it on the {plain(cards[place].name)}"
-    if len({card.name for card in cards}) > 1:  # CUDA numbers unlike cards by speed, not by slot.
+    # CUDA numbers unlike cards by speed, not by slot.
+    if len({card.name for card in cards}) > 1 and case.dialect.has("--list-devices"):
         text += " (--list-devices confirms its number)"
-    hiding = Fix(f"show the server only GPU {cards[place].index}")
-    if case.server.launch.kind == "ollama":
-        return (Fix("unset OLLAMA_SCHED_SPREAD if it is set"), hiding)
-    return (Fix(text, {"--split-mode": "none", "--main-gpu": place}), hiding)
+    card = cards[place]
+    return (
+        case.dialect.keep_on_one_gpu(Fix(text, {"--split-mode": "none", "--main-gpu": place})),
+        Fix(step=f"show the server only GPU {card.index}", env=showing(case, [card])),
+    )
 
 
 RULE = Rule("needless-split", "SPLIT", judge)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from spilltop.diagnosis.advice import memory as advice
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.advice.memory import MATERIAL_SPEED_UP, Planner
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.frame.memory import Placement
@@ -11,11 +12,10 @@ from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.settings import Settings
 from spilltop.diagnosis.memory.split import split_for
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.memory.vram_contention import contention
 from spilltop.diagnosis.text import counted, plain, size
-from spilltop.probes.readings.sample import GGUF_SERVERS
 
 # A title omits the layers if the CPU's share of the bytes is this far above its share of them.
 MISLEADING_GAP = 0.3
@@ -47,7 +47,7 @@ class _Cause(NamedTuple):
 
 def judge(case: Case) -> Answer:
     footprint, placement = case.footprint, case.footprint.placement
-    if case.server.launch.kind not in GGUF_SERVERS or case.phase in ("loading", "sleeping"):
+    if not case.traits.runs_gguf or case.phase in ("loading", "sleeping"):
         return None
     if placement is None:
         return CannotTell("nothing readable shows where the weights are")
@@ -98,8 +98,8 @@ def _cause(planner: Planner) -> _Cause:
     if planner.is_whole(with_flash):
         return _Cause("flash attention is off", (planner.fix(with_flash),))
     smaller = [planner.fix(each) for each in planner.smaller_caches(search.all_on_gpu(now))]
-    if crowd := contention(planner.case):
-        return _Cause(f"others hold {size(crowd.held_bytes)}", (*smaller[:1], crowd.fix))
+    if others := contention(planner.case):
+        return _Cause(f"others hold {size(others.held_bytes)}", (*smaller[:1], others.fix))
     gain = planner.speed_up(best)
     # Whoever has fitted the experts around a context by hand has chosen that context.
     chosen = (now.n_cpu_moe or now.cpu_patterns) and now.pools == 1 and gain < MATERIAL_SPEED_UP
@@ -156,24 +156,22 @@ def _setting_to_blame(planner: Planner) -> str:
     cautious = _with_fit_margin(planner)
     allowed = cautious.best()
     held_back = not planner.is_whole(allowed) and planner.speed_up(allowed) < MATERIAL_SPEED_UP
-    if held_back and planner.case.server.launch.kind == "llama.cpp":
+    if held_back and planner.case.traits.has_fit:
         return f"--fit keeps {size(cautious.room.margin_bytes)} free"
     return "VRAM sits unused"
 
 
 def _flag_to_blame(case: Case) -> str | None:
     settings, placement = case.footprint.settings, case.footprint.placement
-    total = placement.total_layers if placement else None
+    total, name = placement.total_layers if placement else None, case.dialect.name
     if settings.gpu_layers is not None and settings.gpu_layers < (total or 0):
-        name = "num_gpu" if case.server.launch.kind == "ollama" else "-ngl"
-        return f"{name} {settings.gpu_layers} is too low"
+        return f"{name('--n-gpu-layers')} {settings.gpu_layers} is too low"
     if settings.n_cpu_moe and placement and placement.cpu_expert_layers:
-        return (
-            "set by --cpu-moe" if "--cpu-moe" in case.server.launch.flags else "set by --n-cpu-moe"
-        )
+        flag = "--cpu-moe" if "--cpu-moe" in case.server.launch.flags else "--n-cpu-moe"
+        return f"set by {name(flag)}"
     if settings.cpu_patterns:
-        return "set by -ot"
-    return None if settings.kv_on_gpu else "set by --no-kv-offload"
+        return f"set by {name('--override-tensor')}"
+    return None if settings.kv_on_gpu else f"set by {name('--no-kv-offload')}"
 
 
 def _cache_to_blame(planner: Planner) -> str:
@@ -207,8 +205,8 @@ def _cause_unmeasured(case: Case) -> _Cause:
         whole = search.all_on_gpu(now)
         need = budget_of(split_for(split.shape, whole), whole).vram.total_bytes
         more = size(need - budget_of(split, now).vram.total_bytes)
-        text = f"takes about {more} more VRAM, if that is free{advice.replacing(now, whole)}"
-        fixes = (Fix(text, search.flags_for(split.shape, now, whole)),)
+        text = f"takes about {more} more VRAM, if that is free"
+        fixes = (advice.change(text, split.shape, now, whole),)
         # Moving experts or the cache is what someone does who has found that they do not fit.
         return _Cause(
             blamed, fixes, "warning" if len(split.on_gpu) < len(split.shape.layers) else "info"

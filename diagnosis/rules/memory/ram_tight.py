@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 from spilltop.diagnosis.advice import memory as advice
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.old_builds import LOCKED_WEIGHTS
 from spilltop.diagnosis.frame.memory import Usage
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import GIB, MIB, plain, size
 
@@ -105,7 +107,7 @@ def _fixes(case: Case, shortage: Shortage) -> tuple[Fix, ...]:
 def _lock(case: Case) -> Fix | None:
     if not case.server.mapped:
         return None
-    return Fix("lock the weights in RAM (--mlock; --load-mode mmap+mlock in newer builds)")
+    return Fix("locks the weights in RAM", LOCKED_WEIGHTS)
 
 
 def _shorter_context(case: Case, kv_bytes: int) -> Fix | None:
@@ -114,7 +116,7 @@ def _shorter_context(case: Case, kv_bytes: int) -> Fix | None:
     while split and tokens >= advice.least_tokens(case):
         after = search.with_context(now, tokens - tokens % search.CONTEXT_STEP_TOKENS)
         if budget_of(split, after).ram.kv_bytes <= kv_bytes:
-            return Fix("leaves enough to spare", search.flags_for(split.shape, now, after))
+            return advice.change("leaves enough to spare", split.shape, now, after)
         tokens //= 2
     return None
 

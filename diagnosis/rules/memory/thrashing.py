@@ -3,8 +3,9 @@
 import math
 
 from spilltop.diagnosis.activity.moment import Moment
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.machine import Pressure
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import MIB, size, throughput
 
@@ -14,7 +15,7 @@ REREAD_BYTES_PER_S = 20e6
 SWAP_IN_BYTES_PER_S = 1e6
 # Read-ahead makes major faults few: 250 a second moved 1 GB/s.
 MAJOR_FAULTS_PER_S = 5
-BLIND_MAJOR_FAULTS_PER_S = 20  # where they are the only sign that the reads are this server's
+SOLE_SIGN_MAJOR_FAULTS_PER_S = 20  # where they are the only sign that the reads are this server's
 REFAULTED_SHARE = 0.1  # of the reads. A first load has none.
 STALL_PERCENT = 2
 COLLAPSE_PERCENT = 8
@@ -80,7 +81,7 @@ def _hurts(moment: Moment, bytes_per_s: float) -> bool:
 
 def _swaps(moment: Moment) -> bool:
     return (
-        (moment.cpu.major_faults_per_s or 0) >= BLIND_MAJOR_FAULTS_PER_S
+        (moment.cpu.major_faults_per_s or 0) >= SOLE_SIGN_MAJOR_FAULTS_PER_S
         and _swap_in(moment) >= max(SWAP_IN_BYTES_PER_S, REFAULTED_SHARE * _read(moment))
         and _hurts(moment, _swap_in(moment))
     )
@@ -88,8 +89,8 @@ def _swaps(moment: Moment) -> bool:
 
 def _rereads(moment: Moment) -> bool:
     read, refaults = _read(moment), moment.paging.refault_bytes_per_s
-    blind = moment.cpu.disk_read_bytes_per_s is None
-    faults = BLIND_MAJOR_FAULTS_PER_S if blind else MAJOR_FAULTS_PER_S
+    unreadable = moment.cpu.disk_read_bytes_per_s is None
+    faults = SOLE_SIGN_MAJOR_FAULTS_PER_S if unreadable else MAJOR_FAULTS_PER_S
     # Under heavy pressure the kernel drops its record of what it evicted, and counts no refault.
     reclaiming = (moment.pressure.get("memory", Pressure()).some_percent or 0) >= STALL_PERCENT
     return (

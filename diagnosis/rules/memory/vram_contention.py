@@ -4,11 +4,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from spilltop.diagnosis.advice import memory as advice
-from spilltop.diagnosis.advice.memory import CROWDING_BYTES, MATERIAL_SPEED_UP, Planner
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.memory import CONTENDED_BYTES, MATERIAL_SPEED_UP, Planner
 from spilltop.diagnosis.memory.devices import Holding, others_on
 from spilltop.diagnosis.memory.plan import room_on, usable_gpus
 from spilltop.diagnosis.memory.split import split_for
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import plain, size
 from spilltop.probes.readings.gpu import GpuProcess
@@ -16,7 +17,7 @@ from spilltop.probes.readings.gpu import GpuProcess
 NAMED_PROCESSES = 4
 
 
-class Crowd(NamedTuple):
+class Contention(NamedTuple):
     planner: Planner
     by_gpu: list[list[GpuProcess]]
 
@@ -45,9 +46,10 @@ class Crowd(NamedTuple):
         alone = self.only(largest.pid)
         enough = alone.held_bytes == self.held_bytes or alone.freed.is_whole(alone.freed.best())
         others = "" if enough else " and the others"
-        flags = "" if self.planner.now.placed_by_server else " with more on the GPU"
-        whom = advice.describe_process(largest)
-        return Fix(f"close {whom}{others}, then reload{flags}: {self.gain}")
+        step = f"close {advice.describe_process(largest)}{others}, then reload"
+        if self.planner.now.placed_by_server:
+            return Fix(self.gain, step=step)
+        return replace(self.freed.fix(self.freed.best(), self.gain), step=step)
 
     @property
     def gain(self) -> str:
@@ -58,18 +60,18 @@ class Crowd(NamedTuple):
         moved = before - split_for(self.planner.shape, best).cpu_weight_bytes
         return f"{size(moved)} more of the model fits" if moved > 0 else "no more of the model fits"
 
-    def only(self, pid: int) -> "Crowd":
-        return Crowd(self.planner, [[p for p in each if p.pid == pid] for each in self.by_gpu])
+    def only(self, pid: int) -> "Contention":
+        return Contention(self.planner, [[p for p in each if p.pid == pid] for each in self.by_gpu])
 
 
-def contention(case: Case) -> Crowd | None:
+def contention(case: Case) -> Contention | None:
     """The processes to blame, if closing them would help materially."""
     placement = case.footprint.placement
     if placement is None or not placement.cpu_weight_bytes:
         return None
     if placement.gpu_layers != 0:
-        planner, by_gpu = Planner.of(case), advice.rivals(case)
-    elif advice.is_crowded_out(case):
+        planner, by_gpu = Planner.of(case), advice.competitors(case)
+    elif advice.found_vram_full(case):
         planner = Planner.of(case, room_on(case.survey.gpus))
         everyone = (others_on(Holding(gpu, None)) for gpu in usable_gpus(case.survey.gpus))
         pid = case.server.launch.pid
@@ -78,41 +80,43 @@ def contention(case: Case) -> Crowd | None:
         return None
     if planner is None or planner.room.source != "driver":
         return None
-    crowd = Crowd(planner, by_gpu)
-    if crowd.held_bytes < CROWDING_BYTES or planner.is_whole(planner.best()):
+    found = Contention(planner, by_gpu)
+    if found.held_bytes < CONTENDED_BYTES or planner.is_whole(planner.best()):
         return None
-    freed = crowd.freed.best()
+    freed = found.freed.best()
     helps = planner.is_whole(freed) or planner.speed_up(freed, planner.best()) >= MATERIAL_SPEED_UP
-    return crowd if helps else None
+    return found if helps else None
 
 
 def judge(case: Case) -> Answer:
     footprint = case.footprint
     if not case.survey.gpus or footprint.placement is None:
         return None
-    crowd = contention(case)
-    if crowd is None:
-        blind = footprint.split is None or any(h.held_bytes is None for h in footprint.holdings)
-        if blind and footprint.placement.cpu_weight_bytes:
+    found = contention(case)
+    if found is None:
+        unreadable = footprint.split is None or any(
+            h.held_bytes is None for h in footprint.holdings
+        )
+        if unreadable and footprint.placement.cpu_weight_bytes:
             return CannotTell("it takes the model's header, and the VRAM of each process")
         return CLEAR
-    processes, planner = crowd.largest_first, crowd.planner
+    processes, planner = found.largest_first, found.planner
     name = plain(processes[0].name or "another process")[:16]
     who = f"{name} holds" if len(processes) == 1 else f"{len(processes)} others hold"
     evidence = (
         *(
             f"{advice.describe_process(p)} holds {size(p.vram_bytes or 0)}: "
-            f"without it, {crowd.only(p.pid).gain}"
+            f"without it, {found.only(p.pid).gain}"
             for p in processes[:NAMED_PROCESSES]
         ),
         *map(advice.describe_vram, case.gpus or case.survey.gpus),
         planner.describe_room(),
     )
     on_cpu = size(planner.split.cpu_weight_bytes)
-    title = f"{who} {size(crowd.held_bytes)}, so {on_cpu} runs on the CPU"
-    whole = replace(crowd.freed.best(), tensor_split=planner.now.tensor_split)
+    title = f"{who} {size(found.held_bytes)}, so {on_cpu} runs on the CPU"
+    whole = replace(found.freed.best(), tensor_split=planner.now.tensor_split)
     beside = [planner.fix(s, "makes room beside it") for s in planner.smaller_caches(whole)]
-    return Firing("warning", title, evidence, (crowd.fix, *beside[:1]))
+    return Firing("warning", title, evidence, (found.fix, *beside[:1]))
 
 
 RULE = Rule("vram-contention", "VRAM HELD", judge, immediate=True)

@@ -2,8 +2,9 @@
 
 from itertools import pairwise
 
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.request import Request
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.workload import serves_embeddings
 from spilltop.diagnosis.text import duration
@@ -25,7 +26,8 @@ def judge(case: Case) -> Answer:
         return CannotTell(f"needs {TURNS} requests")
     known = [request for request in done if request.prefilled_tokens is not None]
     if not known:
-        return CannotTell("this build gives prompt sizes only with --metrics or a log")
+        sources = "--metrics or a log" if case.dialect.has("--metrics") else "a log"
+        return CannotTell(f"this build gives prompt sizes only with {sources}")
     # Chat front ends slip short requests, such as for a title, between the turns.
     longest = max(_length(request) for request in known[-TURNS:])
     long = [r for r in known if _length(r) >= longest / LONGEST_RATIO**TURNS]
@@ -69,12 +71,15 @@ def _describe(request: Request) -> str:
 
 def _fixes(case: Case, last: Request) -> tuple[Fix, ...]:
     if "--no-cache-prompt" in case.server.launch.flags:
-        return (Fix("turns the prompt cache back on", {"--cache-prompt": ""}),)
+        return (
+            Fix("turns the prompt cache back on", {"--cache-prompt": ""}, ("--no-cache-prompt",)),
+        )
     if (last.cached_tokens or 0) >= LONG_TOKENS:
         return (
             Fix(f"the client changes the prompt near token {last.cached_tokens:,}: keep it stable"),
         )
-    stable = Fix("keep the prompt's start stable (no time stamp), and send cache_prompt: true")
+    option = ", and send cache_prompt: true" if case.dialect.has("--cache-prompt") else ""
+    stable = Fix(f"keep the prompt's start stable (no time stamp){option}")
     return (stable, *_rewinding(case))
 
 

@@ -2,16 +2,9 @@
 
 from dataclasses import replace
 
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.memory.search import fits
-from spilltop.diagnosis.rules.base import (
-    CLEAR,
-    TOO_LITTLE_WORK,
-    Answer,
-    CannotTell,
-    Firing,
-    Fix,
-    Rule,
-)
+from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.text import counted, duration
 
@@ -37,7 +30,11 @@ def judge(case: Case) -> Answer:
     if queued is None and case.requests and (case.requests[-1].queued_s or 0) >= QUEUED_S:
         waited = duration(case.requests[-1].queued_s or 0)
         return _for_slot(case, 1, f"the last request arrived at least {waited} before its turn")
-    return CLEAR if queued is not None else CannotTell("a queue shows live only with --metrics")
+    if queued is not None:
+        return CLEAR
+    if case.dialect.has("--metrics"):
+        return CannotTell("a queue shows live only with --metrics")
+    return CannotTell("this server does not report its queue")
 
 
 def _behind_prefill(case: Case, held_s: float) -> Firing:
@@ -56,13 +53,13 @@ def _behind_prefill(case: Case, held_s: float) -> Firing:
 
 
 def _for_slot(case: Case, waiting: int, proof: str) -> Firing:
-    if case.server.launch.kind == "vllm":
+    if not case.traits.has_slots:
         preemptions = case.evidence.work.median(lambda moment: moment.preemptions_per_s)
         if preemptions:
             evidence = (proof, f"{preemptions:.1f} running requests a second are preempted")
-            fix = Fix("raise --gpu-memory-utilization, or lower --max-model-len")
+            fix = case.dialect.more_cache_room()
             return Firing("warning", "Requests wait for room in the KV cache", evidence, (fix,))
-        fix = Fix("raise --max-num-seqs or --max-num-batched-tokens")
+        fix = case.dialect.more_at_once()
         return Firing("warning", "Requests wait for their turn", (proof,), (fix,))
     return Firing(
         "warning",

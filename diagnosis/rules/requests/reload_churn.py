@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Fix, Rule
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.runs.history import Run, changed_settings
 from spilltop.diagnosis.text import duration, setting
@@ -30,16 +31,16 @@ def judge(case: Case) -> Answer:
         if now - run.began_at <= WITHIN_S and (before := _last_load_of(run, loads[:index]))
     ]
     own = next((_model(run) for run in loads if run.launch == case.server.launch), None)
-    is_bystander = own is not None and own not in {_model(reload.after) for reload in reloads}
-    if len(reloads) < RELOADS or is_bystander:
+    is_unaffected = own is not None and own not in {_model(reload.after) for reload in reloads}
+    if len(reloads) < RELOADS or is_unaffected:
         return CLEAR
-    cause, fix = _cause(reloads[-1], loads, ollama=case.server.launch.kind == "ollama")
+    cause, fixes = _cause(case, reloads[-1], loads)
     span = duration(reloads[-1].after.began_at - reloads[0].before.seen_at)
     return Firing(
         "warning",
         f"{len(reloads)} reloads in {span}: {cause}",
         tuple(map(_describe, reloads[-LISTED:])),
-        (Fix(fix),),
+        fixes,
     )
 
 
@@ -53,23 +54,21 @@ def _last_load_of(run: Run, earlier: Sequence[Run]) -> Run | None:
     return same[-1] if same and run.began_at - same[-1].seen_at <= WITHIN_S else None
 
 
-def _cause(reload: _Reload, loads: Sequence[Run], *, ollama: bool) -> tuple[str, str]:
-    before, after = reload
+def _cause(case: Case, reload: _Reload, loads: Sequence[Run]) -> tuple[str, tuple[Fix, ...]]:
+    (before, after), dialect = reload, case.dialect
     changes = changed_settings(before, after)
     if "--ctx-size" in changes:
         one, other = changes["--ctx-size"]
-        fix = "make every client send the same num_ctx, or none" if ollama else "use one context"
-        return f"the context flips between {one} and {other}", fix
+        return f"the context flips between {one} and {other}", (dialect.same_context(),)
     if changes:
-        return f"{', '.join(changes)} keeps changing", "make every client send the same options"
+        fix = Fix("make every client send the same options")
+        return f"{', '.join(changes)} keeps changing", (fix,)
     if any(_at_once(before, run) and _model(run) not in (None, _model(after)) for run in loads):
-        limit = "OLLAMA_MAX_LOADED_MODELS" if ollama else "the limit on loaded models"
-        return "models push each other out", f"use one model, or raise {limit} if both fit"
-    if ollama and _at_once(before, after):  # its Go runner does not show these options
-        fix = "make every client send the same num_gpu, num_thread and num_batch, and no keep_alive"
-        return "each request replaces the runner", fix
-    fix = "send no keep_alive, and set OLLAMA_KEEP_ALIVE=30m" if ollama else "unload it later"
-    return "the model is dropped after each use", fix
+        lately = {_model(run) for run in loads if run.seen_at >= before.began_at} - {None}
+        return "models push each other out", dialect.load_together(len(lately))
+    if case.traits.has_daemon and _at_once(before, after):  # it may send options that no flag shows
+        return "each request replaces the runner", (dialect.same_unseen_options(),)
+    return "the model is dropped after each use", (dialect.keep_loaded(),)
 
 
 def _at_once(ended: Run, begun: Run) -> bool:

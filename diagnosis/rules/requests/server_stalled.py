@@ -1,6 +1,7 @@
 """The process is stopped, or holds a request that nothing works on."""
 
-from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Fix, Rule
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 
 
@@ -15,7 +16,7 @@ def judge(case: Case) -> Answer:
             "critical",
             "The server's process is stopped",
             ("its state is T, as after Ctrl-Z, SIGSTOP or a debugger",),
-            (Fix(f"`fg` in its terminal, or `kill -CONT {pid}`"),),
+            (Fix("`fg` in its terminal, or", command=f"kill -CONT {pid}"),),
         )
     return Firing(
         "warning",

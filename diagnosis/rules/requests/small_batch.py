@@ -1,7 +1,8 @@
 """Prefill is bound by VRAM bandwidth, as decode is: each read of the weights serves few tokens."""
 
-from spilltop.diagnosis.memory.plan import larger_ubatch
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Fix, Rule
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.memory import larger_batch
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of
 from spilltop.diagnosis.rules.workload import longest_prefill
@@ -30,13 +31,14 @@ def judge(case: Case) -> Answer:
     if tokens is not None and tokens <= settings.ubatch:
         return CLEAR  # the prompt is what is small
     too_small = settings.ubatch < DENSE_UBATCH
-    flags = larger_ubatch(case.footprint)
+    effect = "shares each read of the weights among more tokens"
+    larger = larger_batch(case, effect)
     if not (case.footprint.split and case.footprint.room):
         ubatch = DENSE_UBATCH if too_small else EXPERT_UBATCH
-        flags = {"--ubatch-size": ubatch, "--batch-size": max(settings.batch, ubatch)}
-    fixes = [Fix("shares each read of the weights among more tokens", flags)] if flags else []
+        larger = Fix(effect, {"--ubatch-size": ubatch, "--batch-size": max(settings.batch, ubatch)})
+    fixes = [larger] if larger else []
     return Firing(
-        "warning" if flags and (too_small or sm < BUSY_SM_PERCENT) else "info",
+        "warning" if larger and (too_small or sm < BUSY_SM_PERCENT) else "info",
         "Prefill is bound by VRAM bandwidth: its batches are too small",
         (*map(str, cards), f"the weights are read again every {settings.ubatch} tokens"),
         (*fixes, Fix("a shorter context leaves VRAM for a larger batch")),

@@ -1,12 +1,23 @@
 import pytest
 
-from spilltop.diagnosis.advice.dialect import advise
-from spilltop.diagnosis.rules.base import Fix
-from spilltop.probes.readings.sample import Launch
+from spilltop.diagnosis.advice import wording
+from spilltop.diagnosis.advice.dialects import dialect_of
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.probes.readings.api import Api, Props
+from spilltop.probes.readings.sample import Launch, Server
 
 SMALLER_CONTEXT = Fix("fits every layer", {"--ctx-size": 16384})
 EXPERTS_ON_CPU = Fix("keeps the rest on the GPU", {"--n-cpu-moe": 12})
 NO_FLAG = Fix("use a smaller quant")
+
+
+def advice_for(fixes, launch, slots=1, version=None):
+    server = Server(launch, api=Api("ready", Props(version=version)))
+    return wording.advise(fixes, dialect_of(server, slots))
+
+
+def advise(fixes, launch, slots):
+    return advice_for(fixes, launch, slots)[:2]
 
 
 def settings(kind, flags, slots=1):
@@ -83,7 +94,55 @@ def test_llama_cpp_python_gets_its_own_flags(flags, expected):
     assert settings("llama-cpp-python", flags) == expected
 
 
-@pytest.mark.parametrize("kind", ["ollama", "llama-cpp-python", "vllm"])
+@pytest.mark.parametrize("kind", ["ollama", "llama-cpp-python", "vllm", "not-known-yet"])
 def test_a_fix_that_the_server_cannot_express_is_passed_over(kind):
     assert advise([EXPERTS_ON_CPU, NO_FLAG], Launch(kind), 1) == ("use a smaller quant", ())
     assert advise([EXPERTS_ON_CPU], Launch(kind), 1)[0] == "no setting of this server changes it"
+
+
+CACHE_ON_GPU = Fix("fits the cache", {"--kv-offload": ""}, ("--no-kv-offload",))
+NO_FLASH = Fix("avoids it", {"--flash-attn": "off"})
+LOCK = Fix("locks them", {"--load-mode": "mmap+mlock"})
+SHORT_PROMPTS = Fix("helps", env={"GGML_OP_OFFLOAD_MIN_BATCH": "256"})
+RELOAD = Fix("all fit", {"--n-cpu-moe": 4}, ("--cpu-moe",), step="reload")
+
+
+@pytest.mark.parametrize(
+    ("fix", "kind", "version", "words", "remove"),
+    [
+        (CACHE_ON_GPU, "llama.cpp", None, "--kv-offload fits the cache (remove --no-kv-offload)",
+         ("--no-kv-offload",)),
+        (CACHE_ON_GPU, "llama.cpp", "b5649", "remove --no-kv-offload, which fits the cache",
+         ("--no-kv-offload",)),
+        (CACHE_ON_GPU, "llama-cpp-python", None, "--offload_kqv true fits the cache", ()),
+        (CACHE_ON_GPU, "ollama", None, "no setting of this server changes it", ()),
+        (NO_FLASH, "llama.cpp", "b5649", "remove -fa, which avoids it", ("--flash-attn",)),
+        (LOCK, "llama.cpp", "b9222", "--mlock locks them", ()),
+        (LOCK, "llama.cpp", "b10800", "--load-mode mmap+mlock locks them", ()),
+        (LOCK, "llama-cpp-python", None, "--use_mlock true locks them", ()),
+        (SHORT_PROMPTS, "llama.cpp", None, "GGML_OP_OFFLOAD_MIN_BATCH=256 helps", ()),
+        (SHORT_PROMPTS, "vllm", None, "no setting of this server changes it", ()),
+        (RELOAD, "llama.cpp", None, "reload with --n-cpu-moe 4: all fit (remove --cpu-moe)",
+         ("--cpu-moe",)),
+        (RELOAD, "vllm", None, "reload: all fit", ()),
+        (Fix("pause it with", command="kill -STOP 7"), "vllm", None, "pause it with `kill -STOP 7`",
+         ()),
+    ],
+)  # fmt: skip
+def test_one_fix_is_worded_for_each_kind_and_build(fix, kind, version, words, remove):
+    advice = advice_for([fix], Launch(kind), version=version)
+    assert (advice.words, advice.remove) == (words, remove)
+
+
+def test_the_variables_are_those_of_the_first_choice_in_the_servers_own_dialect():
+    assert advice_for([SMALLER_CONTEXT, SHORT_PROMPTS], Launch("llama.cpp")).env == {}
+    advice = advice_for([SMALLER_CONTEXT, SHORT_PROMPTS], Launch("ollama"), slots=2)
+    assert advice.env == {"OLLAMA_CONTEXT_LENGTH": "8192"}
+
+
+def test_any_variable_of_ollamas_comes_with_its_place():
+    fix = Fix("shows the GPU", env={"CUDA_VISIBLE_DEVICES": None})
+    advice = advice_for([fix], Launch("ollama", supervisor="systemd"))
+    assert advice.words.startswith("unset CUDA_VISIBLE_DEVICES, which shows the GPU (")
+    assert "systemctl edit ollama" in advice.words
+    assert advice.env == {"CUDA_VISIBLE_DEVICES": None}

@@ -3,7 +3,7 @@ from dataclasses import replace
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.plan import larger_ubatch
 from spilltop.diagnosis.memory.room import Room
-from spilltop.diagnosis.memory.settings import settings_from
+from spilltop.diagnosis.memory.settings import ALL_LAYERS, settings_from
 from spilltop.diagnosis.memory.shape import shape_of
 from spilltop.diagnosis.text import GIB
 from tests.support import blueprints as b
@@ -26,11 +26,11 @@ def test_with_experts_on_the_cpu_two_gpus_need_an_uneven_split():
 
 
 def test_a_larger_micro_batch_comes_with_the_experts_that_make_room():
-    flags = larger_ubatch(rig(b.GPT_OSS_120B, "-c 65536 -ngl 99 --n-cpu-moe 25").footprint)
-    assert flags == {"--ubatch-size": 4096, "--batch-size": 4096, "--n-cpu-moe": 26}
+    after = larger_ubatch(rig(b.GPT_OSS_120B, "-c 65536 -ngl 99 --n-cpu-moe 25").footprint)
+    assert (after.ubatch, after.batch, after.n_cpu_moe) == (4096, 4096, 26)
 
 
 def test_a_larger_micro_batch_moves_nothing_where_there_is_room():
-    flags = larger_ubatch(rig(b.GPT_OSS_120B, "-c 8192 -ngl 99 --cpu-moe").footprint)
-    assert flags == {"--ubatch-size": 4096, "--batch-size": 4096}
+    after = larger_ubatch(rig(b.GPT_OSS_120B, "-c 8192 -ngl 99 --cpu-moe").footprint)
+    assert (after.ubatch, after.batch, after.n_cpu_moe) == (4096, 4096, ALL_LAYERS)
     assert larger_ubatch(rig(b.GPT_OSS_120B, "-ub 8192 -b 8192 --cpu-moe").footprint) is None

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from spilltop.diagnosis.text import GIB, MIB
+from spilltop.output import markdown, summary
 from spilltop.probes.readings.api import Claim
 from spilltop.probes.readings.log import Buffer, Load, Log
 from tests.support import blueprints as b
@@ -77,9 +78,29 @@ def test_a_cache_kept_on_the_cpu_is_offload_too():
     assert "remove --no-kv-offload" in finding.fix
 
 
-def test_overrides_that_the_fix_replaces_are_named():
-    assert "remove --cpu-moe" in rig(b.GPT_OSS_120B, "-c 8192 --cpu-moe").finding(ID).fix
-    assert "remove -ot" in rig(b.GPT_OSS_20B, "-c 8192 -ot exps=CPU").finding(ID).fix
+@pytest.mark.parametrize(
+    ("blueprint", "override", "flag"),
+    [
+        (b.GPT_OSS_120B, "--cpu-moe", "--cpu-moe"),
+        (b.GPT_OSS_20B, "--n-cpu-moe 4", "--n-cpu-moe"),
+        (b.GPT_OSS_20B, "-ot exps=CPU", "--override-tensor"),
+        (b.QWEN3_14B, "--no-kv-offload", "--no-kv-offload"),
+    ],
+)
+def test_overrides_that_the_fix_replaces_are_removed(blueprint, override, flag):
+    scene = rig(blueprint, f"-c 8192 {override}").scene()
+    frame = scene.play("idle", 1)
+    assert scene.finding(ID).fix_remove == (flag,)
+    assert f"remove {override.split()[0]}" in scene.finding(ID).fix
+    assert f"\n  apply: remove {flag}; add " in summary.in_words(frame)
+    assert f"- **Apply:** remove `{flag}`; add `" in markdown.report(frame)
+
+
+def test_llama_cpp_python_is_blamed_and_advised_in_its_own_words():
+    setup = rig(b.QWEN3_14B, "-c 8192 -ngl 99 --no-kv-offload").with_launch(kind="llama-cpp-python")
+    finding = setup.finding(ID)
+    assert finding.title.endswith("set by --offload_kqv")
+    assert finding.fix == "--offload_kqv true fits the cache and every layer"
 
 
 def test_with_no_readable_gpu_the_fix_comes_from_where_fit_stopped():

@@ -1,0 +1,30 @@
+"""llama-server's own flags."""
+
+from spilltop.diagnosis.advice.dialects.neutral import Dialect
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.llama_flags import SHORT_NAMES
+from spilltop.diagnosis.advice.old_builds import for_build
+
+
+class LlamaCpp(Dialect):
+    def has(self, flag: str) -> bool:
+        return True
+
+    def name(self, flag: str) -> str:
+        return SHORT_NAMES.get(flag, flag)
+
+    def adapt(self, fix: Fix) -> Fix | None:
+        return for_build(fix, self.version)
+
+    def rebuild(self, cmake_option: str) -> Fix:
+        return Fix(f"rebuild llama.cpp with {cmake_option}, or use an official release")
+
+    def gpu_build(self, cmake_option: str) -> Fix:
+        return Fix(f"install a GPU build of llama.cpp, or rebuild with {cmake_option}")
+
+    def find_gpu(self) -> tuple[Fix, ...]:
+        text = "restart it, once the GPU is listed when the server's user runs"
+        return (Fix(text, command="llama-server --list-devices"),)
+
+
+DIALECT = LlamaCpp

@@ -1,0 +1,95 @@
+"""Ollama takes some settings as its daemon's variables, and the rest as a request's options."""
+
+import shlex
+from collections.abc import Sequence
+
+from spilltop.diagnosis.advice.dialects.neutral import Dialect, Spelling
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.llama_flags import Flags
+
+_NAMES = {
+    "--cache-type-k": "OLLAMA_KV_CACHE_TYPE",
+    "--cache-type-v": "OLLAMA_KV_CACHE_TYPE",
+    "--ctx-size": "OLLAMA_CONTEXT_LENGTH",
+    "--flash-attn": "OLLAMA_FLASH_ATTENTION",
+    "--parallel": "OLLAMA_NUM_PARALLEL",
+    "--batch-size": "num_batch",
+    "--n-gpu-layers": "num_gpu",
+    "--threads": "num_thread",
+    "--threads-batch": "num_thread",
+    "--top-k": "top_k",
+    "--ubatch-size": "num_batch",
+}
+
+
+class Ollama(Dialect):
+    product = "Ollama"
+    names = _NAMES
+
+    def spell(self, flags: Flags) -> Spelling:
+        values = dict(flags)
+        if "--ctx-size" in flags:  # Ollama multiplies its context by the slots
+            slots = int(flags.get("--parallel", self.slots))
+            values["--ctx-size"] = str(int(flags["--ctx-size"]) // slots)
+        if "--flash-attn" in flags:
+            values["--flash-attn"] = "0" if flags["--flash-attn"] == "off" else "1"
+        if any(flags.get(name, "f16") != "f16" for name in ("--cache-type-k", "--cache-type-v")):
+            values["--flash-attn"] = "1"  # without it, Ollama ignores the cache type
+        if "--ubatch-size" in flags:  # it has one batch size, which acts as this one
+            values.pop("--batch-size", None)
+        settings = {_NAMES[name]: value for name, value in values.items()}
+        return Spelling(
+            env={name: value for name, value in settings.items() if name.isupper()},
+            options=tuple(f"{name}={value}" for name, value in settings.items() if name.islower()),
+        )
+
+    def where_to_set(self, spellings: Sequence[Spelling]) -> list[str]:
+        env = {name: value for spelling in spellings for name, value in spelling.env.items()}
+        options = (word.partition("=")[0] for spelling in spellings for word in spelling.options)
+        places = [self._home_of_variables()] if env else []
+        if "OLLAMA_CONTEXT_LENGTH" in env:
+            places.append("a client's or a Modelfile's num_ctx overrides it")
+        if names := " and ".join(dict.fromkeys(options)):
+            places.append(f"set {names} in the request's options, or as a Modelfile's PARAMETER")
+        return places
+
+    def rebuild(self, cmake_option: str) -> Fix:
+        return Fix("install Ollama's own latest release, which picks code to suit the machine")
+
+    def gpu_build(self, cmake_option: str) -> Fix:
+        return self.rebuild(cmake_option)
+
+    def find_gpu(self) -> tuple[Fix, ...]:
+        return (
+            Fix("restart Ollama, which can lose a GPU over a suspend"),
+            Fix("makes its log say why it finds none", env={"OLLAMA_DEBUG": "1"}),
+        )
+
+    def keep_on_one_gpu(self, fix: Fix) -> Fix:
+        return Fix("lets Ollama use one GPU, if it is set", env={"OLLAMA_SCHED_SPREAD": None})
+
+    def same_context(self) -> Fix:
+        return Fix("make every client send the same num_ctx, or none")
+
+    def same_unseen_options(self) -> Fix:
+        options = "num_gpu, num_thread and num_batch"
+        return Fix(f"make every client send the same {options}, and no keep_alive")
+
+    def keep_loaded(self) -> Fix:
+        text = "keeps it loaded, if clients send no keep_alive"
+        return Fix(text, env={"OLLAMA_KEEP_ALIVE": "30m"})
+
+    def load_together(self, models: int) -> tuple[Fix, ...]:
+        limit = {"OLLAMA_MAX_LOADED_MODELS": str(models)}
+        return Fix("use one model"), Fix("keeps them loaded, if they fit together", env=limit)
+
+    def _home_of_variables(self) -> str:
+        if self.launch.supervisor == "container":
+            return "recreate the container with `docker run -e`, or Compose's `environment:`"
+        if self.launch.supervisor == "systemd":
+            edit = f"sudo systemctl edit {shlex.quote(self.launch.unit or 'ollama')}"
+            return f"variables go as Environment= under [Service] in `{edit}`, then restart it"
+        return "export variables before `ollama serve`"
+
+
+DIALECT = Ollama

@@ -1,0 +1,75 @@
+"""Turns a rule's fixes into what a finding says, in the dialect of the server at hand."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from spilltop.diagnosis.advice.dialects.neutral import Dialect, Spelling
+from spilltop.diagnosis.advice.fix import Fix
+
+CHOICES_SHOWN = 2
+
+
+class Advice(NamedTuple):
+    """Words for the best choices, and the data of the first. See Finding."""
+
+    words: str
+    flags: tuple[str, ...]
+    remove: tuple[str, ...]
+    env: dict[str, str | None]
+    predicted_tokens_per_s: float | None
+
+
+def advise(fixes: Iterable[Fix], dialect: Dialect) -> Advice:
+    choices = list(islice(_possible(fixes, dialect), CHOICES_SHOWN))
+    choices = choices or [Fix("no setting of this server changes it")]
+    spellings = [_spelt(fix, dialect) for fix in choices]
+    words = "; or ".join(
+        _words(fix, spelling, dialect) for fix, spelling in zip(choices, spellings, strict=True)
+    )
+    if places := dialect.where_to_set(spellings):
+        words += f" ({'; '.join(places)})"
+    first, spelling = choices[0], spellings[0]
+    flags = (
+        (spelling.options, first.remove) if dialect.launch.traits.takes_llama_flags else ((), ())
+    )
+    return Advice(words, *flags, dict(spelling.env), first.predicted_tokens_per_s)
+
+
+def _possible(fixes: Iterable[Fix], dialect: Dialect) -> Iterator[Fix]:
+    for fix in fixes:
+        if adapted := dialect.adapt(fix):
+            yield adapted
+        elif fix.step:
+            yield Fix(fix.text, step=fix.step)
+
+
+def _spelt(fix: Fix, dialect: Dialect) -> Spelling:
+    spelling = dialect.spell({name: str(value) for name, value in fix.flags.items()})
+    return replace(spelling, env={**fix.env, **spelling.env})
+
+
+def _words(fix: Fix, spelling: Spelling, dialect: Dialect) -> str:
+    env = spelling.env
+    variables = (f"{name}={shlex.quote(value)}" for name, value in env.items() if value is not None)
+    settings = " ".join([*variables, *map(shlex.quote, spelling.options)])
+    gone = {
+        "remove": [dialect.name(flag) for flag in fix.remove],
+        "unset": [name for name, value in env.items() if value is None],
+    }
+    removals = ", ".join(f"{verb} {' and '.join(names)}" for verb, names in gone.items() if names)
+    if fix.step:
+        words = _joined(": ", _joined(" with ", fix.step, settings), fix.text)
+    elif removals and not settings:
+        words, removals = _joined(", which ", removals, fix.text), ""
+    else:
+        words = _joined(" ", settings, fix.text)
+    if removals:
+        words += f" ({removals})"
+    return f"{words} `{fix.command}`" if words and fix.command else words or fix.command
+
+
+def _joined(between: str, *parts: str) -> str:
+    return between.join(filter(None, parts))
