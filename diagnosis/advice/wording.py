@@ -56,7 +56,7 @@ def _words(fix: Fix, spelling: Spelling, dialect: Dialect) -> str:
     variables = (f"{name}={shlex.quote(value)}" for name, value in env.items() if value is not None)
     settings = " ".join([*variables, *map(shlex.quote, spelling.options)])
     gone = {
-        "remove": [dialect.name(flag) for flag in fix.remove],
+        "remove": [_old_setting(flag, fix, dialect) for flag in fix.remove],
         "unset": [name for name, value in env.items() if value is None],
     }
     removals = ", ".join(f"{verb} {' and '.join(names)}" for verb, names in gone.items() if names)
@@ -69,6 +69,12 @@ def _words(fix: Fix, spelling: Spelling, dialect: Dialect) -> str:
     if removals:
         words += f" ({removals})"
     return f"{words} `{fix.command}`" if words and fix.command else words or fix.command
+
+
+def _old_setting(flag: str, fix: Fix, dialect: Dialect) -> str:
+    """With its value, where that tells it from the one that the fix sets."""
+    value = dialect.launch.flags.get(flag, "") if flag in fix.flags else ""
+    return _joined(" ", dialect.name(flag), value and shlex.quote(value))
 
 
 def _joined(between: str, *parts: str) -> str:

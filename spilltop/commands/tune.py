@@ -28,7 +28,7 @@ from spilltop.probes.system.cgroup import CgroupProbe
 from spilltop.probes.system.cores import read_cores
 from spilltop.tuning import results
 from spilltop.tuning.bench import Bench
-from spilltop.tuning.judge import Trial, choose
+from spilltop.tuning.choice import Trial, choose
 from spilltop.tuning.plan import Machine, Plan, make_plan, needed_ram_bytes, remaining
 
 BUSY_SM_PERCENT = 50  # a desktop stays well under this

@@ -17,7 +17,7 @@ from spilltop.diagnosis.advice.old_builds import experts_on_cpu
 from spilltop.diagnosis.text import MIB, plain
 from spilltop.errors import UsageError
 from spilltop.probes.runtime.children import Child, output_of
-from spilltop.tuning.judge import Candidate, Trial, Workload
+from spilltop.tuning.choice import Candidate, Trial, Workload
 
 REPETITIONS = 3
 MOST_DECODED_TOKENS = 32  # decode is steady, so a longer reply would only take longer to measure

@@ -11,7 +11,7 @@ from spilltop.diagnosis.memory.search import best_placement, fitted
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
 from spilltop.diagnosis.memory.shape import Shape
 from spilltop.diagnosis.memory.split import split_for
-from spilltop.tuning.judge import Candidate, Choice, Trial, Workload, choose
+from spilltop.tuning.choice import Candidate, Choice, Trial, Workload, choose
 
 RETREATS = 2
 RETREAT_SHARE = 0.05
@@ -106,7 +106,7 @@ def remaining(plan: Plan, trials: Sequence[Trial]) -> list[Candidate]:
     if first_pass or not choice:
         return first_pass
     runs = [trial.candidate for trial in trials]
-    return [candidate for candidate in _contenders(choice) if runs.count(candidate) == 1]
+    return [candidate for candidate in _close_candidates(choice) if runs.count(candidate) == 1]
 
 
 def needed_ram_bytes(shape: Shape, settings: Settings) -> int:
@@ -140,7 +140,7 @@ def _signature(shape: Shape, settings: Settings) -> object:
 
 
 def _untried(plan: Plan, layout: Settings, done: dict[Candidate, Trial]) -> Candidate | None:
-    for settings in islice(_retreats(plan.shape, layout), 1 + RETREATS):
+    for settings in islice(_smaller_layouts(plan.shape, layout), 1 + RETREATS):
         candidate = Candidate(settings, plan.threads[0])
         if candidate not in done:
             return candidate
@@ -149,7 +149,7 @@ def _untried(plan: Plan, layout: Settings, done: dict[Candidate, Trial]) -> Cand
     return None
 
 
-def _retreats(shape: Shape, settings: Settings) -> Iterator[Settings]:
+def _smaller_layouts(shape: Shape, settings: Settings) -> Iterator[Settings]:
     """The settings, then ever less on the GPU."""
     total = len(shape.layers)
     step = ceil(RETREAT_SHARE * total)
@@ -162,7 +162,7 @@ def _retreats(shape: Shape, settings: Settings) -> Iterator[Settings]:
         yield settings
 
 
-def _contenders(choice: Choice) -> list[Candidate]:
+def _close_candidates(choice: Choice) -> list[Candidate]:
     """Both sides of each win run again, in case a cold cache or a warming GPU decided it."""
     trials = [choice.baseline, choice.layout] if choice.layout != choice.baseline else []
     if choice.prefill_winner or choice.decode_winner:

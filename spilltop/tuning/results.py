@@ -9,7 +9,7 @@ from spilltop.diagnosis.memory.search import flags_for
 from spilltop.diagnosis.memory.settings import Settings
 from spilltop.diagnosis.memory.shape import Shape
 from spilltop.diagnosis.text import speed
-from spilltop.tuning.judge import Candidate, Choice, Trial, beats, pooled, requests_per_s
+from spilltop.tuning.choice import Candidate, Choice, Trial, beats, pooled, requests_per_s
 from spilltop.tuning.plan import Plan
 
 _TUNED = ("--n-gpu-layers", "--n-cpu-moe", "--tensor-split", "--ubatch-size", "--batch-size")

@@ -13,7 +13,7 @@ from spilltop.cli import main
 from spilltop.diagnosis.memory.settings import Settings
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey
 from spilltop.tuning.bench import Bench
-from spilltop.tuning.judge import Candidate, Workload
+from spilltop.tuning.choice import Candidate, Workload
 from tests.support.llama_server import wait_for
 from tests.support.programs import SPILLTOP, llama, software_gpu
 

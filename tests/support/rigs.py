@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 from msgspec.structs import asdict
 from msgspec.structs import replace as replace_fields
 
-from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.footprint import FootprintTracker
-from spilltop.diagnosis.memory.settings import settings_of
-from spilltop.diagnosis.memory.shape import is_expert, shape_of
-from spilltop.diagnosis.memory.split import split_for
 from spilltop.diagnosis.text import GIB, MIB
 from spilltop.probes.readings.api import Api, Props
 from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess, Link
 from spilltop.probes.readings.model import Image, MappedRange
 from spilltop.probes.readings.sample import Launch, Server
 from spilltop.probes.readings.system import Process
+from tests.support.allocation import Allocation
 from tests.support.scenes import PID, Scene
 
 CUDA_CONTEXT_BYTES = 320 * MIB
@@ -119,16 +116,13 @@ def rig(blueprint, line, vram_gib=(24,), *, layers=None, last_experts=0, others=
     flags = flags_of(line)
     slots = int(flags.get("--parallel", 4))
     server = Server(Launch("llama.cpp", PID, flags=flags), api=Api("ready", Props(slots=slots)))
-    settings, shape = settings_of(server), shape_of(model)
-    split = split_for(shape, settings if layers is None else replace(settings, gpu_layers=layers))
-    split = split.holding(split.gpu_weight_bytes - last_experts * shape.layers[0].expert_bytes)
-    vram, ram = budget_of(split, settings, len(vram_gib))
-    own = vram.total_bytes + int(extra_gib * GIB)
+    held = Allocation(blueprint, flags, layers, last_experts)
+    own = held.vram_bytes(len(vram_gib)) + int(extra_gib * GIB)
     server = replace_fields(
         server,
         model=model,
-        image=Image((_span(split),), CUDA_LIBRARIES, ("/dev/nvidia0",) if own else ()),
-        process=Process(0, anonymous_bytes=ram.kv_bytes, file_bytes=ram.weight_bytes),
+        image=Image((_span(model, held),), CUDA_LIBRARIES, ("/dev/nvidia0",) if own else ()),
+        process=Process(0, anonymous_bytes=held.ram_cache_bytes, file_bytes=held.ram_weight_bytes),
     )
     gpus = (
         _gpu(index, size, int(own * size / sum(vram_gib)), others if others and not index else {})
@@ -137,13 +131,8 @@ def rig(blueprint, line, vram_gib=(24,), *, layers=None, last_experts=0, others=
     return Rig(server, tuple(gpus))
 
 
-def _span(split):
-    def on_cpu(tensor):
-        layer = split.shape.layer_of(tensor)
-        return layer not in split.on_gpu or (split.kept_bytes[layer] and is_expert(tensor))
-
-    model = split.shape.model
-    kept = list(filter(on_cpu, model.tensors))
+def _span(model, held):
+    kept = held.tensors_on_cpu
     start, end = kept[0].offset, kept[-1].offset + kept[-1].size_bytes
     return MappedRange(model.files[0], start - start % _PAGE_BYTES, end + -end % _PAGE_BYTES)
 

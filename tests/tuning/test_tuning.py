@@ -15,7 +15,7 @@ from spilltop.diagnosis.memory.shape import shape_of
 from spilltop.diagnosis.text import GIB, MIB
 from spilltop.tuning import results
 from spilltop.tuning.bench import parse_devices, parse_trial
-from spilltop.tuning.judge import Candidate, Trial, beats, choose
+from spilltop.tuning.choice import Candidate, Trial, beats, choose
 from spilltop.tuning.plan import Machine, make_plan, remaining
 from tests.support.blueprints import GPT_OSS_120B, LLAMA_8B, LLAMA_70B
 

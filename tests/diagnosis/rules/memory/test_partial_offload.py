@@ -91,7 +91,7 @@ def test_overrides_that_the_fix_replaces_are_removed(blueprint, override, flag):
     scene = rig(blueprint, f"-c 8192 {override}").scene()
     frame = scene.play("idle", 1)
     assert scene.finding(ID).fix_remove == (flag,)
-    assert f"remove {override.split()[0]}" in scene.finding(ID).fix
+    assert f"(remove {override.removesuffix(' exps=CPU')})" in scene.finding(ID).fix
     assert f"\n  apply: remove {flag}; add " in summary.in_words(frame)
     assert f"- **Apply:** remove `{flag}`; add `" in markdown.report(frame)
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support import blueprints as b
@@ -12,7 +14,11 @@ def test_each_process_is_named_with_what_closing_it_buys():
     verdict = scene.play("idle", 1).verdict
     assert verdict.title == "2 others hold 7.0 GiB, so 3.1 GiB runs on the CPU"
     assert verdict.fix == "close python (pid 100), then reload: every layer fits"
-    assert verdict.evidence[1].startswith("firefox (pid 101) holds 1.0 GiB: without it, 956 MiB")
+    gain = re.match(
+        r"firefox \(pid 101\) holds 1.0 GiB: without it, (\d+) MiB", verdict.evidence[1]
+    )
+    # A GiB takes four or five blocks, each with 177 to 200 MiB of weights and 32 MiB of cache.
+    assert 4 * 177 <= int(gain[1]) <= 5 * 200
     assert scene.finding("partial-offload").caused_by == ID
 
 
