@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from scripts.recording import recording, rpc_device
+from scripts.recording import recording
 from spilltop.commands.demo import RECORDING
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.text import GIB, MIB
@@ -24,7 +24,7 @@ from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess, GpuSurvey, Link
 from spilltop.probes.readings.source import SourceStatus
 from tests.support.blueprints import LLAMA_8B
 from tests.support.cgroups import child_cgroup, uncached_copy
-from tests.support.llama_server import LlamaServer, free_port
+from tests.support.llama_server import LlamaServer, free_port, rpc_device
 from tests.support.models import write_model
 
 MODEL = replace_blueprint(

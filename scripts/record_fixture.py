@@ -14,9 +14,9 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
-from scripts.recording import recording, rpc_device
+from scripts.recording import recording
 from tests.support.cgroups import child_cgroup
-from tests.support.llama_server import LlamaServer, random_prompt
+from tests.support.llama_server import LlamaServer, random_prompt, rpc_device
 from tests.support.models import Models
 from tests.support.truth import Truth
 

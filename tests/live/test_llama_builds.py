@@ -50,7 +50,7 @@ def test_an_old_build_gives_the_right_phases_and_speed(
     assert abs(error) < 0.2  # on a busy host the true speed varies within the answer
 
 
-@pytest.mark.parametrize("build", [5649, 9222])
+@pytest.mark.parametrize("build", [5649, 9222, "current"])
 def test_a_server_that_is_already_at_work_never_reads_as_idle_or_loading(
     serve, watch, models, build
 ):

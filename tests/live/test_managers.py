@@ -3,11 +3,11 @@
 import os
 import shlex
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
 from tests.support.llama_server import free_port, random_prompt
+from tests.support.load import repeating
 from tests.support.programs import llama, program
 from tests.support.watcher import finding
 
@@ -47,10 +47,8 @@ def test_a_routers_children_are_watched_directly_and_nothing_is_loaded_by_watchi
     watcher.pass_frames(2)
     assert loaded() == []
 
-    with ThreadPoolExecutor() as pool:
-        answer = pool.submit(complete, url, 60, model="dense")
+    with repeating(lambda: complete(url, 100, model="dense")):
         child = watcher.until_server(model="dense", phase="decode", phase_source="slots")
-        answer.result()
     assert child["pid"] != router.pid
     for name in ("tiny", "dense", "tiny"):
         complete(url, 1, model=name)
@@ -78,7 +76,5 @@ def test_two_servers_under_one_parent_each_have_their_own_phase(spawn, watch, mo
     parent, _ = spawn("sh", "-c", script)
     watcher = watch("--pid", parent.pid, *QUICK)
     watcher.until(lambda frame: phases(frame) == {"dense": "idle", "tiny": "idle"}, "both")
-    with ThreadPoolExecutor() as pool:
-        answer = pool.submit(complete, f"http://127.0.0.1:{port}", 60)
+    with repeating(lambda: complete(f"http://127.0.0.1:{port}", 100)):
         watcher.until(lambda frame: phases(frame) == {"dense": "decode", "tiny": "idle"}, "one")
-        answer.result()

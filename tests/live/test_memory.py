@@ -4,13 +4,16 @@ import json
 import os
 import re
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 
 from spilltop.diagnosis.text import MIB
-from tests.support.llama_server import wait_for
+from tests.support.llama_server import rpc_device, wait_for
 from tests.support.nvml_stand_in import NvmlStandIn
-from tests.support.programs import SPILLTOP, software_gpu
+from tests.support.programs import SPILLTOP, VULKAN_BUILD, software_gpu
+
+DEVICE = r"(?:Vulkan0|RPC0\S*)"
 
 
 def spilltop(*words, env=None):
@@ -22,16 +25,24 @@ def spilltop(*words, env=None):
 
 @pytest.fixture
 def start(serve):
-    """A server on the software GPU. Its output passes through a pipe, where no monitor finds it."""
+    """A server with a device: an RPC server for the current build, else the software GPU.
 
-    def start(model, flags, shown=False, **options):
+    Its output passes through a pipe, where no monitor finds it.
+    """
+
+    def start(model, flags, shown=False, build=VULKAN_BUILD):
         hidden = ("bash", "-c", 'exec "$@" > >(cat) 2>&1', "-")
         words = ("-m", model, "--no-warmup", "-lv", 4, *flags.split())
-        server = serve(*words, env=software_gpu(), wrapper=() if shown else hidden, **options)
+        if build == "current":
+            words, env = (*words, "--rpc", devices.enter_context(rpc_device())[1]), {}
+        else:
+            env = software_gpu()
+        server = serve(*words, env=env, wrapper=() if shown else hidden, build=build)
         wait_for(lambda: "slots are idle" in server.log.read_text(errors="replace"), "the log")
         return server
 
-    return start
+    with ExitStack() as devices:
+        yield start
 
 
 def real_load(server):
@@ -55,7 +66,9 @@ def check(server):
     return frame["servers"][0]["placement"], offload
 
 
-@pytest.mark.parametrize("cache", ["", "-ctk q8_0 -ctv q4_0"])
+@pytest.mark.parametrize(
+    ("build", "cache"), [("current", ""), ("current", "-ctk q8_0 -ctv q4_0"), (VULKAN_BUILD, "")]
+)
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
@@ -65,20 +78,22 @@ def check(server):
         ("sliding", "-c 5000 -np 3 -ngl 5"),
     ],
 )
-def test_weights_and_cache_are_within_a_percent_of_the_log(start, models, name, flags, cache):
+def test_weights_and_cache_are_within_a_percent_of_the_log(
+    start, models, name, flags, build, cache
+):
     model, flags = getattr(models, name), f"{flags} -fa on {cache}"
-    server = start(model, flags)
+    server = start(model, flags, build=build)
     plan = spilltop("fit", model, "--vram", "2GiB", "--json", *flags.split())
     assert plan["kv_bytes"] == pytest.approx(logged_bytes(server, "KV"), rel=0.01)
-    assert plan["vram"]["kv_bytes"] == pytest.approx(logged_bytes(server, "Vulkan0 KV"), rel=0.01)
-    on_gpu = logged_bytes(server, "Vulkan0 model")
+    assert plan["vram"]["kv_bytes"] == pytest.approx(logged_bytes(server, f"{DEVICE} KV"), rel=0.01)
+    on_gpu = logged_bytes(server, f"{DEVICE} model")
     assert plan["vram"]["weight_bytes"] == pytest.approx(on_gpu, rel=0.01)
 
 
 @pytest.mark.parametrize("name", ["latent", "hybrid"])
 def test_latent_and_recurrent_caches_are_within_a_percent_too(start, models, name):
     model = getattr(models, name)
-    server = start(model, "-c 8192 -np 2 --device none")
+    server = start(model, "-c 8192 -np 2 --device none", build="current")
     plan = spilltop("fit", model, "--vram", "0", "--json", "-c", 8192, "-np", 2)
     assert plan["kv_bytes"] == pytest.approx(logged_bytes(server, "(?:KV|RS)"), rel=0.01)
     assert plan["weight_bytes"] == pytest.approx(logged_bytes(server, "model"), rel=0.01)
@@ -87,6 +102,8 @@ def test_latent_and_recurrent_caches_are_within_a_percent_too(start, models, nam
 @pytest.mark.parametrize(
     ("name", "flags", "build", "source"),
     [
+        ("dense", "-ngl 10", "current", "mapping"),
+        ("dense", "-ngl 10 --load-mode none", "current", "flags"),
         ("dense", "-ngl 10", 9222, "mapping"),
         ("dense", "-ngl 30", 8224, "mapping"),
         ("dense", "--fit-target 1800", 9222, "mapping"),

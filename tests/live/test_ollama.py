@@ -3,7 +3,6 @@
 import shutil
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import islice
 
@@ -21,6 +20,7 @@ from spilltop.probes.sampler import Sampler
 from spilltop.probes.servers import ollama_daemon
 from spilltop.probes.servers.ollama import LOOKUPS
 from tests.support.llama_server import free_port, random_prompt, wait_for
+from tests.support.load import repeating
 from tests.support.ollama import Ollama, ollama_program
 from tests.support.programs import ROOT, llama
 from tests.support.users import MONITOR_UID, SERVER_UID, as_user, home_of
@@ -42,9 +42,13 @@ def start_ollama(tmp_path):
 
 
 def follow_a_request(ollama, watcher):
-    """Checks the phases and the speed against Ollama's own timings."""
+    """Checks the phases and the speed against Ollama's own timings, over 3 s or more of each."""
+    trial = ollama.generate("dense", 128, 16)
+    prompt = round(3e9 * trial["prompt_eval_count"] / trial["prompt_eval_duration"])
+    reply = round(3e9 * trial["eval_count"] / trial["eval_duration"])
+    watcher.until_server(phase="idle")
     start = len(watcher.frames)
-    timings = ollama.generate("dense", 700, 300)
+    timings = ollama.generate("dense", min(prompt, 3000), min(reply, 1000))
     watcher.until_server(phase="idle")
     seen = [server for frame in watcher.frames[start:] for server in frame["servers"]]
     phases = [server["phase"] for server in seen]
@@ -71,7 +75,7 @@ def test_a_runner_is_followed_from_load_to_unload_and_costs_the_log_a_few_lines(
     assert (runner["placement"]["gpu_layers"], runner["placement"]["total_layers"]) == (0, 31)
     assert runner["memory"]["claimed_gpu_share"] == 0
     follow_a_request(ollama, watcher)
-    monitors_lines = ollama.logged_requests() - lines - 2  # two are this test's
+    monitors_lines = ollama.logged_requests() - lines - 3  # three are this test's
     assert 3 <= monitors_lines <= 2 + LOOKUPS  # /api/version, /api/show, and /api/ps until it lists
 
     ollama.unload("dense")
@@ -175,10 +179,8 @@ def test_a_llama_server_child_gives_exact_phases_and_the_one_that_lists_gpus_sta
     ollama.client.post("/load")
     runner = watcher.until_server(kind="ollama", model="dense:latest", phase="idle")
     assert (runner["version"], runner["context_tokens"], runner["slots"]) == ("0.30.0", 2048, 2)
-    body = {"prompt": random_prompt(8), "n_predict": 60, "ignore_eos": True}
-    with ThreadPoolExecutor() as pool:
-        url = f"http://127.0.0.1:{port}/completion"
-        answer = pool.submit(httpx.post, url, json=body, trust_env=False, timeout=120)
+    body = {"prompt": random_prompt(8), "n_predict": 100, "ignore_eos": True}
+    url = f"http://127.0.0.1:{port}/completion"
+    with repeating(lambda: httpx.post(url, json=body, trust_env=False, timeout=120)):
         watcher.until_server(phase="decode", phase_source="slots")
-        answer.result().raise_for_status()
     assert ollama.log.read_text(errors="replace").count("[GIN] /api/ps") == 1

@@ -14,8 +14,10 @@ from spilltop.diagnosis.memory.settings import Settings
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey
 from spilltop.tuning.bench import Bench
 from spilltop.tuning.choice import Candidate, Workload
+from tests.compatibility.interface import key_paths
+from tests.compatibility.releases import RELEASES
 from tests.support.llama_server import wait_for
-from tests.support.programs import SPILLTOP, llama, software_gpu
+from tests.support.programs import DEFAULT_BUILD, SPILLTOP, VULKAN_BUILD, llama, software_gpu
 
 QUICK = ("--prompt-tokens", 16, "--reply-tokens", 2, "--threads", 1)
 ENDLESS = "-r 1000000"
@@ -36,7 +38,7 @@ def tune(*arguments, env=None, **options):
     )
 
 
-def wrapped(folder, before="", after="", build=9222):
+def wrapped(folder, before="", after="", build=DEFAULT_BUILD):
     """The real llama-bench, with lines of shell before it and words after it."""
     script = folder / "llama-bench"
     real = shlex.quote(llama("llama-bench", build))
@@ -64,7 +66,7 @@ def model(models, tmp_path):
     return link
 
 
-@pytest.mark.parametrize("build", [5649, 8224, 9222])
+@pytest.mark.parametrize("build", [5649, 8224, 9222, "current"])
 def test_each_build_runs_the_settings_that_were_meant(models, tmp_path, build):
     echo = tmp_path / "echo"
     bench = Bench(str(wrapped(tmp_path, after=f"| tee {echo}", build=build)))
@@ -80,12 +82,13 @@ def test_each_build_runs_the_settings_that_were_meant(models, tmp_path, build):
     prefill, decode = map(json.loads, echo.read_text().splitlines())
     assert (trial.prefill, trial.decode) == (*(tuple(r["samples_ts"]) for r in (prefill, decode)),)
     meant = {"n_batch": 128, "n_ubatch": 64, "n_threads": 1, "type_k": "q8_0", "n_prompt": 8}
-    assert (meant | {"flash_attn": True, "use_mmap": True}).items() <= prefill.items()
+    mapped = {"load_mode": "auto"} if build == "current" else {"use_mmap": True}
+    assert (meant | mapped | {"flash_attn": True}).items() <= prefill.items()
     assert prefill.get("n_cpu_moe") == 2 or "([0-1])" in prefill["tensor_buft_overrides"]
     assert stages
 
 
-@pytest.mark.parametrize("build", [5649, 9222])
+@pytest.mark.parametrize("build", [5649, 9222, "current"])
 def test_the_server_of_the_same_build_starts_with_the_advised_command(models, serve, build):
     flags = {"--flash-attn": "on", "--n-cpu-moe": "2", "--ctx-size": "512", "--threads-batch": "1"}
     _, *words = Bench(llama("llama-bench", build)).server_command(str(models.moe), flags)
@@ -94,12 +97,14 @@ def test_the_server_of_the_same_build_starts_with_the_advised_command(models, se
 
 def test_on_a_small_gpu_experts_go_to_the_cpu_and_the_advice_fits(models, serve):
     options = ("--vram", "900MiB", "-c", 1024, "-ub", 8, "--prompt-tokens", 2, "--reply-tokens", 1)
-    done = tune(models.moe, llama("llama-bench"), *options, "--json", env=software_gpu())
+    bench = llama("llama-bench", VULKAN_BUILD)
+    done = tune(models.moe, bench, *options, "--json", env=software_gpu())
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert 0 < int(found["trials"][0]["flags"]["--n-cpu-moe"]) < 8
     assert not any(trial["failure"] for trial in found["trials"])
-    server = serve(*shlex.split(found["command"])[1:], "--no-warmup", "-lv", 4, env=software_gpu())
+    _, *advised = shlex.split(found["command"])
+    server = serve(*advised, "--no-warmup", "-lv", 4, env=software_gpu(), build=VULKAN_BUILD)
     sizes = re.findall(r"Vulkan0 .*buffer size = +([\d.]+) MiB", server.log.read_text())
     assert 20 < sum(map(float, sizes)) < 900 - 300
 
@@ -107,7 +112,7 @@ def test_on_a_small_gpu_experts_go_to_the_cpu_and_the_advice_fits(models, serve)
 def test_the_gpu_is_the_one_that_the_build_lists(monkeypatch):
     for name, value in software_gpu().items():
         monkeypatch.setenv(name, value)
-    ((name, free_bytes),) = Bench(llama("llama-bench")).devices()
+    ((name, free_bytes),) = Bench(llama("llama-bench", VULKAN_BUILD)).devices()
     assert "llvmpipe" in name
     assert free_bytes > 1 << 29
 
@@ -119,6 +124,13 @@ def test_it_finds_llama_bench_beside_the_server_and_ends_with_a_command(model, t
     assert "[1/" in done.stderr
     assert re.search(r"-ub 512 -t 1 +[\d.]+ ±\d+% +[\d.]+ ±\d+%", done.stdout)
     assert shlex.split(done.stdout.splitlines()[-1])[:3] == ["llama-server", "-m", str(model)]
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_its_json_has_every_key_that_a_release_gave(model, release):
+    done = tune(model, llama("llama-bench"), *QUICK, "--vram", 0, "--json")
+    given = json.loads((release / "tune.json").read_text())
+    assert set(key_paths(given)) <= set(key_paths(json.loads(done.stdout)))
 
 
 def test_it_goes_on_after_a_run_that_is_out_of_memory(model, tmp_path):

@@ -5,8 +5,11 @@ import random
 import socket
 import subprocess
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.support.programs import DEFAULT_BUILD, llama
 
@@ -28,6 +31,23 @@ def wait_for(condition, what, timeout_s=60):
 def random_prompt(tokens):
     """Token ids that no cache has seen, in the range that every test model has."""
     return [random.randrange(260, 500) for _ in range(tokens)]
+
+
+@contextmanager
+def rpc_device(llama_server=None, threads=1):
+    """llama.cpp's RPC server, from beside that binary: its process and its address.
+
+    Given to a server as `--rpc ADDRESS`, it is a device that layers can be placed on.
+    """
+    port = free_port()
+    program = Path(llama_server or llama()).with_name("ggml-rpc-server")
+    command = [program, "-p", str(port), "-t", str(threads)]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as device:
+        try:
+            wait_for(device.net_connections, "the RPC server")
+            yield device, f"127.0.0.1:{port}"
+        finally:
+            device.kill()
 
 
 class LlamaServer:

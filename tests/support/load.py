@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from tests.support.watcher import finding
 
 
-@contextmanager
 def working(server, clients=1, predict=48):
     """Keeps the server decoding."""
+    return repeating(lambda: server.complete(8, predict), clients)
+
+
+@contextmanager
+def repeating(request, clients=1):
+    """Work that lasts for the length of the block, however fast the machine is."""
     stop = threading.Event()
 
     def ask():
         while not stop.is_set():
-            server.complete(8, predict)
+            request()
 
     with ThreadPoolExecutor(clients) as pool:
         asking = [pool.submit(ask) for _ in range(clients)]

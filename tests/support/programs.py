@@ -11,6 +11,8 @@ ROOT = Path(__file__).parents[2]
 TOOLS = Path(os.environ.get("SPILLTOP_TOOLS", ROOT / ".tools"))
 SPILLTOP = [sys.executable, "-m", "spilltop"]
 DEFAULT_BUILD = "current"
+VULKAN_BUILD = 9222
+"""Only conda-forge's builds can use `software_gpu`. The default build has `rpc_device`."""
 
 
 def missing(what):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import threading
+from itertools import groupby
 
 from tests.support.llama_server import wait_for
 from tests.support.programs import SPILLTOP
@@ -38,7 +39,8 @@ class Watcher:
         try:
             return wait_for(found, what, timeout_s)
         except AssertionError as error:
-            raise AssertionError(f"{error}; the last Frame: {self.frames[-1:]}") from None
+            story = "\n".join(_story(self.frames[start:]))
+            raise AssertionError(f"{error}\n{story}\nthe last Frame: {self.frames[-1:]}") from None
 
     def until_server(self, timeout_s=40, **fields):
         """The first server from now on with these values, such as `phase="idle"`."""
@@ -77,6 +79,16 @@ class Watcher:
     def _stderr(self):
         self._errors.seek(0)
         return self._errors.read()
+
+
+def _story(frames):
+    """A line for each run of Frames that look alike."""
+
+    def outline(frame):
+        servers = [f"{s['pid']} {s['phase']} by {s['phase_source']}" for s in frame["servers"]]
+        return ", ".join([*servers, *(f["id"] for f in frame["findings"])])
+
+    return (f"{len(list(run))} Frames: {text}" for text, run in groupby(frames, outline))
 
 
 def finding(frame, finding_id):
