@@ -80,7 +80,7 @@ def find_endpoint(launch: Launch, default_ports: Collection[int]) -> Endpoint | 
     listener = find_listener(launch, default_ports)
     if listener is None:
         # llama-server listens before it loads, so waiting would not help.
-        if launch.kind == "llama.cpp" and "--port" not in flags and open_files(pid) is None:
+        if launch.traits.takes_llama_flags and "--port" not in flags and open_files(pid) is None:
             raise Unavailable("denied", "its port is in variables closed to us", rerun_as_root())
         return None
     endpoint = Endpoint(

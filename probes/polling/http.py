@@ -36,7 +36,7 @@ class Http:
         from spilltop.probes.polling.transport import Transport  # httpx would delay the first frame
 
         self.has_key = bool(key)
-        self._endpoint = endpoint
+        self.endpoint = endpoint
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         check_link = None if local else self._check_link
         self._transport = Transport(endpoint, PROMPT_ANSWER_S, check_link)
@@ -53,5 +53,5 @@ class Http:
 
     def _check_link(self) -> None:
         """A prefill holds an answer up, and so does a dead link. Only that silences /health too."""
-        with closing(Http(self._endpoint)) as second:
+        with closing(Http(self.endpoint)) as second:
             second.get("/health")

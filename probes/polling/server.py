@@ -15,7 +15,7 @@ from spilltop.probes.polling.poller import Poller
 from spilltop.probes.polling.segments import SentSegments
 from spilltop.probes.profilers import Profiler
 from spilltop.probes.readings.gpu import GpuSurvey
-from spilltop.probes.readings.sample import GGUF_SERVERS, Server
+from spilltop.probes.readings.sample import Server
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Process
 from spilltop.probes.runtime.files import to_int
@@ -47,9 +47,9 @@ class ServerProbe:
         self._profiler = self._native_profiler = self._log = None
         if pid and not found.is_manager:
             self._profiler = Profiler(pid, found.is_python)
-            if found.is_python and launch.kind in GGUF_SERVERS:
+            if found.is_python and launch.traits.runs_gguf:
                 self._native_profiler = Profiler(pid, python=False)
-        if not found.is_manager and (log_path or (pid and launch.kind in GGUF_SERVERS)):
+        if not found.is_manager and (log_path or (pid and launch.traits.runs_gguf)):
             self._log = LogProbe(pid, log_path or _own_log_file(found))
 
     @property
@@ -135,7 +135,7 @@ def _own_log_file(found: Found) -> Path | None:
 
 def _segments_for_writes(found: Found) -> SentSegments | None:
     port = to_int(found.launch.flags.get("--port", "")) or 0
-    is_runner = found.launch.kind == "ollama" and not found.is_manager
+    is_runner = found.launch.traits.writes_each_token and not found.is_manager
     if not is_runner or found.uid is None or not 0 < port < 1 << 16:
         return None
     return SentSegments(port, found.uid)

@@ -9,8 +9,9 @@ from msgspec import Meta
 from spilltop.probes.discovery.endpoint import Endpoint, find_endpoint
 from spilltop.probes.polling.http import Http
 from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
+from spilltop.probes.readings.kinds import Kind
 from spilltop.probes.readings.model import Model
-from spilltop.probes.readings.sample import Kind, Launch
+from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceStatus
 
 Count = Annotated[int, Meta(ge=-1, lt=1 << 53)]
@@ -56,7 +57,6 @@ class Work(NamedTuple):
 class Client:
     """What is asked of one server. Its methods may block, and raise Unavailable."""
 
-    pollable = False
     poll_period_s = 0.5
     idle_check_s: float | None = None
     """How often `describe` may be asked of an idle server. None if that would fill its log."""
@@ -64,6 +64,11 @@ class Client:
     def __init__(self, http: Http, launch: Launch) -> None:
         self.http = http
         self.launch = launch
+
+    @property
+    def pollable(self) -> bool:
+        """Whether `poll` has anything to tell."""
+        return False
 
     def describe(self) -> tuple[ApiState, Props]:
         """Must not wake the server, nor keep it awake."""

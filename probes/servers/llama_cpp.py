@@ -15,13 +15,17 @@ from spilltop.probes.runtime.unavailable import Unavailable
 from spilltop.probes.servers.base import Candidate, Client, Count, ServerKind, Work
 from spilltop.probes.servers.exposition import read_metrics, whole
 from spilltop.probes.servers.llama_flags import parse_flags
+from spilltop.probes.system.connections import connections_to
 from spilltop.probes.system.image import read_image
 
 DEFAULT_PORTS = (8080, 9931)
 LONGEST_BATCH_S = 1800.0  # older builds answer between batches, however long one takes
 SLEEP_CHECK_S = 1.0
+QUEUE_REFRESH_S = 1.5
 TOTALS_REFRESH_S = 3.0  # a request can also wait for one slot in particular
 
+_WHILE_WORKING = "asked only while the server works"
+_SPARED = "asked only while requests wait for a slot, as each scrape zeroes its speed gauges"
 _REFUSED = (401, 403)
 _NOT_OFFERED = (404, 501)
 _MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo")
@@ -47,6 +51,7 @@ class _Props(Struct):
     build_info: str | None = None
     model_alias: str | None = None
     model_path: str | None = None
+    model_ftype: str | None = None
     total_slots: Count | None = None
     is_sleeping: bool | None = None
     endpoint_slots: bool | None = None
@@ -75,12 +80,17 @@ class _Slot(Struct):
 class LlamaClient(Client):
     def __init__(self, http: Http, launch: Launch) -> None:
         super().__init__(http, launch)
-        self.pollable = True
         self._slots = self._metrics = True
         self._locked = False
+        self._scrape_zeroes_gauges = False
+        """As on current builds, where the user's own Prometheus would then read 0 tok/s."""
         self._totals: Totals | None = None
         self._totals_tasks: list[tuple[int | None, bool]] = []
         self._totals_at = 0.0
+
+    @property
+    def pollable(self) -> bool:
+        return self._slots or (self._metrics and not self._scrape_zeroes_gauges)
 
     def describe(self) -> tuple[ApiState, Props]:
         reply = self.http.get("/props")
@@ -96,7 +106,7 @@ class LlamaClient(Client):
             self._slots = props.endpoint_slots
         if props.endpoint_metrics is not None:
             self._metrics = props.endpoint_metrics
-        self.pollable = self._slots or self._metrics
+        self._scrape_zeroes_gauges = props.model_ftype is not None  # the two came together
         # Builds that can sleep do not log /props.
         may_sleep = "--sleep-idle-seconds" in self.launch.flags or self.launch.pid is None
         self.idle_check_s = SLEEP_CHECK_S if may_sleep and props.is_sleeping is not None else None
@@ -110,8 +120,7 @@ class LlamaClient(Client):
 
     def poll(self) -> Work | None:
         slots = self._read_slots() if self._slots else None
-        totals = self._totals_beside(slots) if self._metrics else None
-        self.pollable = self._slots or self._metrics
+        totals = self._totals_beside(slots) if self._metrics and self.pollable else None
         if self.pollable and slots is None and totals is None:
             raise Unavailable("failed", "/metrics did not answer with llama-server's metrics")
         return Work(slots, totals) if self.pollable else None
@@ -126,10 +135,10 @@ class LlamaClient(Client):
             named = f" --pid {self.launch.pid}" if self.launch.pid else ""
             return (status("/slots", "denied", detail, f"LLAMA_API_KEY=... spilltop{named}"),)
         return (
-            status("/slots", "ok", "asked only while the server works")
+            status("/slots", "ok", _WHILE_WORKING)
             if self._slots
             else status("/slots", "missing", "no exact phase", "start llama-server with --slots"),
-            status("/metrics", "ok", "asked only while the server works")
+            status("/metrics", "ok", _SPARED if self._scrape_zeroes_gauges else _WHILE_WORKING)
             if self._metrics
             else status(
                 "/metrics", "missing", "no live queue", "start llama-server with --metrics"
@@ -145,6 +154,8 @@ class LlamaClient(Client):
         """They step only when a prefill or a request ends, and only a full server has a queue."""
         if slots is None:
             return self._read_totals()
+        if self._scrape_zeroes_gauges:
+            return self._queue_behind(sum(slot.busy for slot in slots), len(slots))
         # On a build that answers between batches, each call in a prefill can wait for a whole one.
         if any(slot.busy and not (slot.decoded_tokens and slot.has_next_token) for slot in slots):
             self._totals = None
@@ -154,6 +165,27 @@ class LlamaClient(Client):
         if self._totals is None or not steady or now - self._totals_at >= TOTALS_REFRESH_S:
             self._totals, self._totals_tasks, self._totals_at = self._read_totals(), tasks, now
         return self._totals
+
+    def _queue_behind(self, busy: int, slots: int) -> Totals | None:
+        """These builds' slots tell all but the queue, so that is all that is worth a scrape."""
+        if busy < slots:
+            self._totals = None
+            return Totals(running=busy, waiting=0)
+        now = time.monotonic()
+        if self._totals is None or now - self._totals_at >= QUEUE_REFRESH_S:
+            requests = self._count_open_requests()
+            scraped = self._read_totals() if requests is None or requests > busy else None
+            self._totals = Totals(running=busy, waiting=scraped.waiting if scraped else 0)
+            self._totals_at = now
+        return self._totals
+
+    def _count_open_requests(self) -> int | None:
+        endpoint = self.http.endpoint
+        is_here = self.launch.pid and endpoint.is_loopback and not endpoint.network_pid
+        connections = connections_to(endpoint.port) if is_here else None
+        if connections is None:
+            return None
+        return sum(connection.has_open_request for connection in connections) - 1  # less our own
 
     def _read_totals(self) -> Totals | None:
         reply = self.http.get("/metrics", LONGEST_BATCH_S)

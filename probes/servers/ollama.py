@@ -109,6 +109,10 @@ class RunnerClient(DaemonClient):
         self._out_of_reach: Unavailable | None = None
         self._lookups_left = LOOKUPS
 
+    @property
+    def pollable(self) -> bool:
+        return self._runner is not None and self._runner.pollable
+
     def describe(self) -> tuple[ApiState, Props]:
         state, props = self._describe_runner()
         if state != "ready":
@@ -118,13 +122,10 @@ class RunnerClient(DaemonClient):
             self._look_up()
             if self._loaded is None and self._lookups_left:
                 return "loading", props
-        self.pollable = self._runner is not None and self._runner.pollable
         return state, self._with_listing(props)
 
     def poll(self) -> Work | None:
-        work = self._runner.poll() if self._runner else None
-        self.pollable = work is not None
-        return work
+        return self._runner.poll() if self._runner else None
 
     def statuses(self) -> tuple[SourceStatus, ...]:
         pid = self.launch.pid

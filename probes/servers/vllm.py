@@ -61,12 +61,16 @@ class _Version(Struct):
 
 
 class VllmClient(Client):
-    pollable = True
     poll_period_s = 1.0  # each poll is a line in its access log
 
     def __init__(self, http: Http, launch: Launch) -> None:
         super().__init__(http, launch)
         self._props: Props | None = None
+        self._has_metrics = True
+
+    @property
+    def pollable(self) -> bool:
+        return self._has_metrics
 
     def describe(self) -> tuple[ApiState, Props]:
         """It listens only once it has loaded, and serves that model until it ends."""
@@ -86,7 +90,7 @@ class VllmClient(Client):
         if reply.status >= 500:
             raise Unavailable("failed", f"/metrics answered with status {reply.status}")
         totals = read_totals(reply.body)
-        self.pollable = totals is not None
+        self._has_metrics = totals is not None
         return Work(totals=totals) if totals else None
 
     def statuses(self) -> tuple[SourceStatus, ...]:

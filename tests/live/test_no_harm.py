@@ -1,6 +1,9 @@
 """The monitor must leave the server as it would be without it."""
 
+import re
 import time
+
+import pytest
 
 from tests.support.llama_server import wait_for
 
@@ -36,3 +39,19 @@ def test_the_server_still_falls_asleep_and_is_not_woken(serve, watch, models):
     assert server.log.stat().st_size == written
     server.complete(64, 24)
     assert watcher.until_server(phase="idle")["placement"]["total_layers"] == 31
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_scrape_after_a_watched_request_still_reads_its_speeds(serve, watch, models, slots):
+    server = serve("-m", models.dense, "-t", 1, "-c", 4096, "-np", slots, "--metrics")
+    tokens = min(round(3 * server.complete(8, 16)["predicted_per_second"]), 900)
+    server.client.get("/metrics")  # the user's Prometheus, after the request before
+    watcher = watch("--pid", server.pid, "--interval", 0.25)
+    watcher.until_server(phase="idle")
+    timings = server.complete(64, tokens)
+    watcher.until_server(phase="idle")
+    assert any(frame["servers"][0]["phase"] == "decode" for frame in watcher.frames[1:])
+    gauges = dict(re.findall(r"^llamacpp:(\w+) (\S+)", server.client.get("/metrics").text, re.M))
+    for phase in ("prompt", "predicted"):
+        speed = float(gauges[f"{phase}_tokens_seconds"])
+        assert speed == pytest.approx(timings[f"{phase}_per_second"], rel=0.05)

@@ -1,6 +1,7 @@
 import math
 import os
-from contextlib import closing
+import socket
+from contextlib import ExitStack, closing
 
 import pytest
 from hypothesis import given, settings
@@ -120,6 +121,36 @@ def test_metrics_are_asked_for_only_when_they_can_have_changed(mock, talk):
     assert asked_beside(prefilling, free) == (False, False)
     assert asked_beside(other, free) == (True, True)
     assert [asked_beside(one, other) for _ in range(2)] == [(True, True)] * 2
+
+
+def test_a_build_whose_gauges_a_scrape_zeroes_is_scraped_only_for_a_queue(mock, talk, monkeypatch):
+    def poll_beside(*busy):
+        slots = [{"id": n, "is_processing": state} for n, state in enumerate(busy)]
+        bodies = {"/slots": slots, "/metrics": b"llamacpp:requests_deferred 1\n"}
+        mock.answer = pages(bodies | {"/props": {"model_ftype": "Q8_0"}})
+        mock.requests.clear()
+        talk.describe()
+        waiting = talk.poll().totals.waiting
+        return "/metrics" in [path for path, *_ in mock.requests], waiting
+
+    def unanswered():
+        client = clients.enter_context(socket.create_connection(("127.0.0.1", mock.port)))
+        client.sendall(b"POST /completion")
+
+    monkeypatch.setattr(llama_cpp, "QUEUE_REFRESH_S", 0)
+    with ExitStack() as clients:
+        clients.enter_context(socket.create_connection(("127.0.0.1", mock.port)))  # it asks nothing
+        unanswered()
+        assert poll_beside(True) == (False, 0)
+        unanswered()
+        assert poll_beside(True, False) == (False, 0)
+        assert poll_beside(True) == (True, 1)
+
+
+def test_such_a_build_is_left_alone_when_it_has_no_slots_to_show(mock, talk):
+    mock.answer = reply({"model_ftype": "Q8_0", "endpoint_slots": False, "endpoint_metrics": True})
+    talk.describe()
+    assert (talk.pollable, talk.poll(), len(mock.requests)) == (False, None, 1)
 
 
 @pytest.mark.parametrize("count", [-2, 2**64, 1.5, "5", math.nan])
