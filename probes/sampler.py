@@ -1,20 +1,23 @@
 """Takes a Sample on each tick, from every source that the target has."""
 
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from spilltop.probes.discovery.target import Target
 from spilltop.probes.gpu import GpuProbe
-from spilltop.probes.polling.server import ServerProbe
+from spilltop.probes.polling.server import ServerProbe, Shared
+from spilltop.probes.profilers import Profilers
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.sample import Sample, Server
 from spilltop.probes.readings.source import SourceStatus
-from spilltop.probes.readings.system import Host
+from spilltop.probes.readings.system import Host, Neighbour
 from spilltop.probes.runtime.background import Background
+from spilltop.probes.runtime.budget import Budget
 from spilltop.probes.system.host import HostProbe, pressure_status
 from spilltop.probes.system.neighbours import NeighbourSurvey
 
@@ -28,8 +31,10 @@ class Sampler:
     ) -> None:
         self._target, self._interval_s = target, interval_s
         self._key, self._log_path = key, log_path
-        self._scans = Background("discovery", target.scan, SCAN_PERIOD_S)
-        self._machine = None if target.remote else _Machine(interval_s)
+        self._budget = Budget()
+        self._shared = Shared(interval_s, self._budget, Profilers(self._budget))
+        self._scans = Background("discovery", target.scan, SCAN_PERIOD_S, self._budget["discovery"])
+        self._machine = None if target.remote else _Machine(interval_s, self._budget)
         self._probes: dict[tuple[int | None, float], ServerProbe] = {}
         self._closed = threading.Event()
 
@@ -43,10 +48,15 @@ class Sampler:
             yield self._sample()
             due_at = max(due_at + self._interval_s, time.monotonic() + self._interval_s / 2)
 
+    def want_samples(self, pids: Collection[int | None]) -> None:
+        """These servers are profiled throughout their work, and the rest now and then."""
+        for probe in self._probes.values():
+            probe.want_samples(probe.found.launch.pid in pids)
+
     def close(self) -> None:
         self._closed.set()
         self._scans.close()
-        for source in (*self._probes.values(), self._machine):
+        for source in (*self._probes.values(), self._machine, self._shared.profilers):
             if source:
                 source.close()
 
@@ -70,6 +80,7 @@ class Sampler:
                 pressure_status(host),
                 *self._machine.gpus.statuses(),
             )
+        statuses.append(self._budget.status())
         return Sample(taken_at, wall_time, host, survey, tuple(servers), tuple(statuses))
 
     def _follow_discovery(self) -> None:
@@ -82,7 +93,13 @@ class Sampler:
             api_key = self._key if target.may_have_key(found) else None
             # One file cannot be the log of several servers.
             log_path = self._log_path if len(wanted) == 1 else None
-            self._probes[key] = ServerProbe(found, api_key, target.remote, log_path)
+            self._probes[key] = ServerProbe(
+                found,
+                api_key,
+                target.remote,
+                log_path,
+                self._shared,
+            )
         self._probes = {key: self._probes[key] for key in wanted}
 
     def _scan_status(self) -> SourceStatus:
@@ -96,21 +113,37 @@ class Sampler:
 
 
 class _Machine:
-    def __init__(self, interval_s: float) -> None:
+    def __init__(self, interval_s: float, budget: Budget) -> None:
         self.gpus = GpuProbe(interval_s)
         self._host = HostProbe()
+        self._allowance = budget["neighbours"]
         self._survey = NeighbourSurvey()
-        self._neighbours = Background("neighbours", self._survey.read, SCAN_PERIOD_S)
+        self._neighbours: Background[tuple[Neighbour, ...]] | None = None
+        self._starved_at = -math.inf
 
     def read(self, servers: list[ServerProbe]) -> Host:
         pids = [pid for server in servers for pid in server.pids]
         self.gpus.follow(pids, any(server.working for server in servers))
-        self._survey.wanted = any(server.starved for server in servers)
-        workers = {pid for server in servers for pid in server.pids[1:]}
-        busy = self._neighbours.fresh
-        neighbours = busy and tuple(other for other in busy if other.pid not in workers)
-        return replace(self._host.read(), neighbours=neighbours)
+        return replace(self._host.read(), neighbours=self._read_neighbours(servers))
 
     def close(self) -> None:
         self.gpus.close()
-        self._neighbours.close()
+        self._end_survey()
+
+    def _read_neighbours(self, servers: list[ServerProbe]) -> tuple[Neighbour, ...] | None:
+        if any(server.starved for server in servers):
+            self._starved_at = time.monotonic()
+        if time.monotonic() - self._starved_at > SCAN_PERIOD_S:
+            self._end_survey()
+            return None
+        if self._neighbours is None:
+            self._survey = NeighbourSurvey()
+            read = self._survey.read
+            self._neighbours = Background("neighbours", read, SCAN_PERIOD_S, self._allowance)
+        self._survey.servers = [server.found.launch for server in servers]
+        return self._neighbours.fresh
+
+    def _end_survey(self) -> None:
+        if self._neighbours:
+            self._neighbours.close()
+        self._neighbours = None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.frame import Frame
+from spilltop.diagnosis.hotspots.demand import pids_to_sample
 from spilltop.diagnosis.rules import RULES
 from spilltop.diagnosis.runs.oom_kills import OOM_KILLED
 from spilltop.errors import UsageError
@@ -28,6 +29,7 @@ SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 60
 class Observer:
     def __init__(self, sampler: Sampler, ignored: list[str], recorder: Recorder | None) -> None:
         self._sampler, self._ignored, self._recorder = sampler, ignored, recorder
+        self._shows_hotspots = False
 
     def frames(self) -> Iterator[Frame]:
         """One for each tick, without end. A signal may interrupt the wait for the next."""
@@ -43,7 +45,13 @@ class Observer:
                 self._recorder.write(sample)
             if on_sample:
                 on_sample(sample)
-            yield diagnosis.update(sample)
+            frame = diagnosis.update(sample)
+            everyone = {server.pid for server in frame.servers}
+            self._sampler.want_samples(everyone if self._shows_hotspots else pids_to_sample(frame))
+            yield frame
+
+    def show_hotspots(self, shown: bool) -> None:
+        self._shows_hotspots = shown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

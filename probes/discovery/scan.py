@@ -10,16 +10,15 @@ import msgspec
 import psutil
 
 from spilltop.probes.readings.sample import Launch, Supervisor
-from spilltop.probes.runtime.files import as_text, read_text
+from spilltop.probes.runtime.files import as_text, read_bytes, read_text
 from spilltop.probes.servers import ANY_PROCESS, KINDS
 from spilltop.probes.servers.base import Candidate, ServerKind
 from spilltop.probes.system.cgroup import parse_membership
-from spilltop.probes.system.process import read_stat
+from spilltop.probes.system.process import ancestors_of, read_stat
 
 # A new process may yet exec, or bind its socket, so it gets several looks: at these ages.
 LOOKS_AT_S = (1, 2, 4, 8, 16, 32)
 OLD_LOOKS_PER_SCAN = 2  # and the others take turns, for a script that execs the server much later
-MAX_ANCESTORS = 8
 
 _SPEED_VARIABLE = re.compile(
     r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|HSA_OVERRIDE_GFX_VERSION|OMP_NUM_THREADS"
@@ -46,11 +45,13 @@ class Discovery:
         self._seen: set[int] = set()
         self._young: dict[int, tuple[float, deque[int]]] = {}
         self._turns: list[int] = []
+        self._commands: dict[int, int] = {}
+        self._newest_pid: list[str] = []
         self._found: dict[int, Found] = {}
 
     def scan(self) -> list[Found]:
         """Servers and managers, oldest first. The cost follows the new processes, not all."""
-        now, pids = time.monotonic(), set(psutil.pids())
+        now, pids = time.monotonic(), self._list_pids()
         new, first_scan = pids - self._seen, not self._seen
         self._seen = pids
         self._young = {pid: looks for pid, looks in self._young.items() if pid in pids and looks[1]}
@@ -58,14 +59,25 @@ class Discovery:
             self._young |= {pid: (now, deque(LOOKS_AT_S)) for pid in new}
         self._turns = self._turns or list(pids)
         turns = [self._turns.pop() for _ in range(min(OLD_LOOKS_PER_SCAN, len(self._turns)))]
+        turns = [pid for pid in turns if self._commands.get(pid) != _command_of(pid)]
         changed = [pid for pid, found in self._found.items() if not _still_runs(found.launch)]
         for pid in {*new, *self._due(now), *turns, *changed}:
+            self._commands[pid] = _command_of(pid)
             if found := identify(pid):
                 self._found[pid] = found
             else:
                 self._found.pop(pid, None)
         by_age = sorted(self._found.values(), key=lambda found: found.launch.started_at)
         return [found for found in map(self._with_manager, by_age) if not _is_helper(found)]
+
+    def _list_pids(self) -> set[int]:
+        """The list is kept while the kernel gives out no new pid."""
+        newest = read_text("/proc/loadavg").split()[-1:]
+        if newest and newest == self._newest_pid and self._turns:
+            return self._seen
+        self._newest_pid, pids = newest, set(psutil.pids())
+        self._commands = {pid: line for pid, line in self._commands.items() if pid in pids}
+        return pids
 
     def _due(self, now: float) -> Iterator[int]:
         for pid, (seen_at, looks) in self._young.items():
@@ -120,7 +132,7 @@ def identify(pid: int, *, whatever_it_is: bool = False) -> Found | None:
         supervisor=supervisor,
         unit=unit,
     )
-    ancestors = tuple(_ancestors(stat.parent_pid))
+    ancestors = tuple(ancestors_of(pid))
     return Found(
         kind, launch, uid, kind.is_manager(candidate), _is_python(process, candidate), ancestors
     )
@@ -137,6 +149,11 @@ def _program(candidate: Candidate, kind: ServerKind) -> str:
     if candidate.python_command and kind is not ANY_PROCESS:
         return kind.name
     return candidate.program.partition(" ")[0]  # a rewritten title may hold the arguments
+
+
+def _command_of(pid: int) -> int:
+    """A hash, as the line can hold a key."""
+    return hash(read_bytes(f"/proc/{pid}/cmdline"))
 
 
 def _still_runs(launch: Launch) -> bool:
@@ -163,14 +180,6 @@ def _is_python(process: psutil.Process, candidate: Candidate) -> bool:
     except (psutil.Error, OSError):
         program = candidate.program
     return program.lower().startswith("python")
-
-
-def _ancestors(pid: int) -> Iterator[int]:
-    for _ in range(MAX_ANCESTORS):
-        if not pid or not (stat := read_stat(pid)):
-            return
-        yield pid
-        pid = stat.parent_pid
 
 
 def _supervision(pid: int) -> tuple[Supervisor | None, str | None]:

@@ -6,6 +6,7 @@ from spilltop.probes.polling.loaded_model import LoadedModel
 from spilltop.probes.polling.poller import Known
 from spilltop.probes.readings.api import Api, ApiState, Props
 from spilltop.probes.runtime.background import Background
+from spilltop.probes.runtime.budget import Allowance
 from spilltop.probes.runtime.unavailable import Unavailable
 from spilltop.probes.system.image import open_files
 
@@ -13,13 +14,13 @@ LOOK_PERIOD_S = 1.0
 
 
 class PassiveReader:
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: Found, allowance: Allowance) -> None:
         self._found, self._pid = found, found.launch.pid or 0
         self._loaded = LoadedModel(found.launch, self._pid)
         self._endpoint: Endpoint | None = None
         self._awaits_socket = bool(found.kind.default_ports)
         self._first = Known(self._state())
-        self._looks = Background(f"server-{self._pid}", self._look, LOOK_PERIOD_S)
+        self._looks = Background(f"server-{self._pid}", self._look, LOOK_PERIOD_S, allowance)
 
     def read(self) -> tuple[Known, Api | None]:
         known = self._looks.newest or self._first

@@ -6,7 +6,7 @@ One thread does it all in order, so a state of `ready` never comes with a mappin
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from spilltop.probes.discovery.endpoint import Endpoint
@@ -19,11 +19,13 @@ from spilltop.probes.readings.model import Image, Model
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.runtime.background import drain
+from spilltop.probes.runtime.budget import Allowance
 from spilltop.probes.runtime.unavailable import Unavailable
 from spilltop.probes.servers.base import Client
 from spilltop.probes.system.sockets import count_connections
 
 GATE_PERIOD_S = 0.25
+LONGEST_POLL_PERIOD_S = 1.0
 RETRY_S = 0.5
 LONGEST_RETRY_S = 4.0
 HELD_POLL_S = 0.3
@@ -51,6 +53,8 @@ class Poller:
         new_client: Callable[[Http, Launch], Client],
         key: str | None,
         remote: Endpoint | None,
+        interval_s: float,
+        allowance: Allowance,
     ) -> None:
         pid = found.launch.pid
         self.known = Known(endpoint=remote)
@@ -58,6 +62,11 @@ class Poller:
         self.in_progress = False
         self._found, self._new_client, self._key, self._remote = found, new_client, key, remote
         self._loaded = LoadedModel(found.launch, pid) if pid else None
+        self._allowance = allowance
+        self._steady_period_s = min(interval_s, LONGEST_POLL_PERIOD_S)
+        self._decoding: Collection[int | None] = ()
+        self._steady = False
+        """The same requests decode as at the poll before, so one poll a tick tells all."""
         self._client: Client | None = None
         self._polls: deque[Poll] = deque(maxlen=_UNREAD_POLLS)
         self._pending_at: float | None = None
@@ -97,7 +106,7 @@ class Poller:
             except Exception as error:  # a broken source must not take the others with it
                 self._give_up(error)
                 rest_s, retry_s = retry_s, min(2 * retry_s, LONGEST_RETRY_S)
-            if self._closed.wait(rest_s):
+            if self._closed.wait(self._allowance.rest_s(rest_s)):
                 self._hang_up()
                 return
 
@@ -113,7 +122,7 @@ class Poller:
         if self.in_progress or self._worth_polling(client):
             self._poll(client)
         if self.in_progress:
-            return client.poll_period_s
+            return max(client.poll_period_s, self._steady_period_s if self._steady else 0)
         return 2 * client.poll_period_s if self._remote else GATE_PERIOD_S
 
     def _worth_polling(self, client: Client) -> bool:
@@ -148,6 +157,8 @@ class Poller:
             self._polls.append(Poll(asked_at, time.monotonic(), work.slots, work.totals))
         self._pending_at = None
         self.in_progress = work is not None and work.in_progress
+        before, self._decoding = self._decoding, work.only_decoding if work else ()
+        self._steady = bool(before) and before == self._decoding
         if (statuses := self._statuses(client)) != self.known.statuses[: len(statuses)]:
             self._publish(self.known.state, self.known.props, statuses)
         self.gate.learn(found_work=self.in_progress)

@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,11 +14,12 @@ from spilltop.probes.logs import LogProbe
 from spilltop.probes.polling.passive import PassiveReader
 from spilltop.probes.polling.poller import Poller
 from spilltop.probes.polling.segments import SentSegments
-from spilltop.probes.profilers import Profiler
+from spilltop.probes.profilers import Profilers
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.sample import Server
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Process
+from spilltop.probes.runtime.budget import Budget
 from spilltop.probes.runtime.files import to_int
 from spilltop.probes.system.cgroup import CgroupProbe
 from spilltop.probes.system.process import ProcessProbe
@@ -27,28 +29,44 @@ WORKING_SM_PERCENT = 10
 STARVED_CPUS = 0.2  # run-queue wait from which it is worth finding out who else runs
 
 
+class Shared(NamedTuple):
+    """What the probes of all servers have in common."""
+
+    interval_s: float
+    budget: Budget
+    profilers: Profilers
+
+
 class ServerProbe:
     def __init__(
-        self, found: Found, key: str | None, remote: Endpoint | None, log_path: Path | None
+        self,
+        found: Found,
+        key: str | None,
+        remote: Endpoint | None,
+        log_path: Path | None,
+        shared: Shared,
     ) -> None:
         self.found = found
+        budget, profilers = shared.budget, shared.profilers
         self.working = False
         self.starved = False
         launch, pid, new_client = found.launch, found.launch.pid, found.kind.new_client
         self._poller = None
         if new_client and not found.is_manager:
-            self._poller = Poller(found, new_client, key, remote)
-        self._reader = self._poller or PassiveReader(found)
+            self._poller = Poller(found, new_client, key, remote, shared.interval_s, budget["http"])
+        self._reader = self._poller or PassiveReader(found, budget["discovery"])
         self._process = ProcessProbe(pid, launch.started_at) if pid else None
         self._cgroup = CgroupProbe(pid) if pid else None
-        self._workers = Workers(pid) if pid and found.kind.has_workers else None
+        self._workers = (
+            Workers(pid, budget["discovery"]) if pid and found.kind.has_workers else None
+        )
         self._segments = _segments_for_writes(found)
         self._earlier: tuple[float, Process] | None = None
         self._profiler = self._native_profiler = self._log = None
         if pid and not found.is_manager:
-            self._profiler = Profiler(pid, found.is_python)
+            self._profiler = profilers.attach(pid, python=found.is_python)
             if found.is_python and launch.traits.runs_gguf:
-                self._native_profiler = Profiler(pid, python=False)
+                self._native_profiler = profilers.attach(pid, python=False)
         if not found.is_manager and (log_path or (pid and launch.traits.runs_gguf)):
             self._log = LogProbe(pid, log_path or _own_log_file(found))
 
@@ -57,6 +75,11 @@ class ServerProbe:
         """Its own, then those of its workers."""
         pid = self.found.launch.pid
         return (pid, *(self._workers.pids if self._workers else ())) if pid else ()
+
+    def want_samples(self, wanted: bool) -> None:
+        for profiler in (self._profiler, self._native_profiler):
+            if profiler:
+                profiler.wanted = wanted
 
     def credit(self, survey: GpuSurvey) -> GpuSurvey:
         """The survey, with its workers' use of the GPUs under its own pid."""

@@ -1,161 +1,128 @@
-"""One long-lived `perf record | perf script` stream."""
+"""Native symbols of every server, from one perf that stays attached between its spells.
 
-import os
-import re
-import shlex
-import shutil
+Attaching takes a third of a second of CPU, as much as some hundred spells.
+"""
+
 import time
-from collections import Counter
-from contextlib import ExitStack, suppress
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 
 import psutil
 
-from spilltop.probes.profilers.perf_setup import (
-    ENVIRONMENT,
-    explain_exit,
-    find_perf,
-    has_hidden_symbols,
-)
+from spilltop.probes.profilers.perf_setup import check_access, find_perf, has_hidden_symbols
 from spilltop.probes.profilers.perf_stat import PerfStat, has_hardware_counters
-from spilltop.probes.profilers.tool import LONGEST_NAME
-from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, HardwareCounters, Hit
+from spilltop.probes.profilers.perf_stream import UNMAPPED, PerfStream, parse_samples
+from spilltop.probes.readings.profile import Profile, ToolName
 from spilltop.probes.runtime.children import Child
 from spilltop.probes.runtime.unavailable import Unavailable
 
-# For each busy thread. Odd rates do not fall into step with periodic work.
-FASTEST_HZ = 49
-SLOWEST_HZ = 7
-BUDGET_SAMPLES_PER_S = 200
-"""A process that gives twice this many is sampled more slowly."""
-SILENCE_S = 10.0
-"""perf has hung if no sample comes in this time, though the process computes for a tenth of it."""
+SPELL_S = 1.0
+COLLECT_EVERY_S = 0.5  # in a longer spell, twice a tick: the phase may be read from the symbols
+SILENT_CPU_S = 5.0
+"""perf has hung if the processes compute for this long in its spells, and no sample comes."""
+MOST_COUNTED = 2
+"""Hardware counters take one more perf for each process."""
 
-_BUCKET_S = 0.2
-# perf holds back its last batch until the next one, which may be an hour later.
+_TAIL_S = 0.06  # perf holds each batch back until the next, so a spell ends with a tiny one
 _OLDEST_HIT_S = 5.0
-_SAMPLE = re.compile(
-    r"^ {0,20}(\d{1,12}\.\d{1,9}): +[0-9a-f]+ (.*?) \(([/\[].{0,4096})\)$", re.MULTILINE
-)
+_UNMAPPED_SHARE = 0.2
+_REATTACH_AFTER_S = 30.0
 
 
 class Perf:
-    def __init__(self, pid: int) -> None:
-        self.counters: HardwareCounters | None = None
-        self.shortfall = "a container's symbols need root" if has_hidden_symbols(pid) else ""
-        self._pid = pid
-        self._perf = find_perf()
-        self._hz = FASTEST_HZ
-        self._silence: tuple[float, float] | None = None
-        self._errors = ""
-        self._stream = _Stream(self._perf, pid, self._hz)
-        self._stat: PerfStat | None = None
-        self._wants_counters = has_hardware_counters()
+    name: ToolName = "perf"
+    samples_all_at_once = True
 
-    def collect(self) -> list[Hit]:
-        running = self._stream.child.running
-        self._errors = (self._errors + self._stream.child.take_errors())[:4096]
-        if not running:
-            raise explain_exit(self._pid, self._errors)
-        hits = parse_samples(self._stream.child.take_output())
-        self._stream.nudge()
-        self._notice_hang(hits)
-        if (hz := affordable_hz(self._hz, hits)) < self._hz:
-            self._stream.close()
-            self._hz, self._stream = hz, _Stream(self._perf, self._pid, hz)
-        if self._wants_counters:
-            self._stat = self._stat or PerfStat(self._perf, self._pid)
-            self.counters = self._stat.read()
-        oldest_at = time.monotonic() - _OLDEST_HIT_S
-        return [hit for hit in hits if hit.taken_at > oldest_at]
+    def __init__(self) -> None:
+        self._program = ""
+        self._stream: PerfStream | None = None
+        self._stats: dict[int, PerfStat] = {}
+        self._closed_cpu_s = self._silent_cpu_s = 0.0
+        self._lacks_mappings = False
+        self._reattached_at = -_REATTACH_AFTER_S
 
-    def rest(self) -> None:
-        self._silence = None
-        if self._stat:
-            self._stat.rest()
+    def try_out(self, pid: int) -> str:
+        self._program = self._program or find_perf()
+        check_access(self._program, pid)
+        return "a container's symbols need root" if has_hidden_symbols(pid) else ""
+
+    def spell(
+        self, pids: Sequence[int], pause: Callable[[float], object], goes_on: Callable[[], bool]
+    ) -> Iterator[dict[int, Profile]]:
+        stream = self._attached_to(pids)
+        stream.tell("enable")
+        for stat in self._stats.values():
+            stat.run(True)
+        began_cpu_s, began_at = _user_cpu_s(pids), time.monotonic()
+        while (longer := goes_on()) or time.monotonic() - began_at < SPELL_S:
+            if pause(COLLECT_EVERY_S if longer else SPELL_S):
+                return
+            stream.tell("ping")
+            if longer:
+                yield self._profiles(stream, pids)
+            if self._lacks_mappings:
+                break
+        pause(_TAIL_S)
+        stream.tell("disable")
+        self._silent_cpu_s += _user_cpu_s(pids) - began_cpu_s
+        stream.settle()
+        yield self._profiles(stream, pids)
+        for stat in self._stats.values():
+            stat.run(False)
+        if self._silent_cpu_s > SILENT_CPU_S:
+            raise Unavailable("stale", "perf gives no samples, though the process computes")
+
+    def take_cpu_s(self) -> float:
+        spent_s, self._closed_cpu_s = self._closed_cpu_s, 0.0
+        return spent_s + sum(child.take_cpu_s() for child in self._children())
+
+    def resident_bytes(self) -> int:
+        return sum(child.resident_bytes() for child in self._children())
 
     def close(self) -> None:
-        self._stream.close()
-        if self._stat:
-            self._stat.close()
+        self._closed_cpu_s = self.take_cpu_s()
+        for part in (self._stream, *self._stats.values()):
+            if part:
+                part.close()
+        self._stream, self._stats, self._silent_cpu_s = None, {}, 0.0
 
-    def _notice_hang(self, hits: list[Hit]) -> None:
-        if hits:
-            self._silence = None
-            return
-        with suppress(psutil.Error):
-            now, cpu_s = time.monotonic(), psutil.Process(self._pid).cpu_times().user
-            began_at, began_cpu_s = self._silence = self._silence or (now, cpu_s)
-            if now - began_at > SILENCE_S and cpu_s - began_cpu_s > SILENCE_S / 10:
-                raise Unavailable("stale", "perf gives no samples, though the process computes")
+    def _children(self) -> list[Child]:
+        streaming = self._stream.children if self._stream else ()
+        return [*streaming, *(stat.child for stat in self._stats.values())]
 
-
-class _Stream:
-    """perf sleeps until nudged. Waking it for each sample would poll threads x CPUs descriptors."""
-
-    def __init__(self, perf: str, pid: int, hz: int) -> None:
-        control, self._nudges = os.pipe()
-        os.set_blocking(self._nudges, False)
-        self._cleanup = ExitStack()
-        self._cleanup.callback(os.close, self._nudges)
-        try:
-            command = ["/bin/sh", "-c", _pipeline(perf, pid, hz, control)]
-            self.child = self._cleanup.enter_context(Child(command, ENVIRONMENT, [control]))
-        except OSError:
+    def _attached_to(self, pids: Sequence[int]) -> PerfStream:
+        if self._lacks_mappings:
+            self._lacks_mappings, self._reattached_at = False, time.monotonic()
             self.close()
-            raise
-        finally:
-            os.close(control)
+        if self._stream is None or not self._stream.serves(pids):
+            self.close()
+            self._stream = PerfStream(self._program, pids)
+            if has_hardware_counters():
+                self._stats = {pid: PerfStat(self._program, pid) for pid in pids[:MOST_COUNTED]}
+        return self._stream
 
-    def nudge(self) -> None:
-        with suppress(BlockingIOError, BrokenPipeError):
-            os.write(self._nudges, b"ping\n")
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-
-def _pipeline(perf: str, pid: int, hz: int, control: int) -> str:
-    # cpu-clock needs no PMU, and is one event on a hybrid CPU too.
-    options = (
-        "--no-buildid --no-buildid-cache --no-bpf-event --mmap-pages 4 --output - --event cpu-clock"
-        f" --clockid CLOCK_MONOTONIC --freq {hz} --control fd:{control} --pid {pid}"
-    )
-    script = [perf, "script", "--input", "-", "--fields", "time,ip,sym,dso"]
-    if shutil.which("stdbuf"):
-        script = ["stdbuf", "-oL", *script]
-    # The trap keeps the shell there to reap both.
-    return f"trap : INT; {shlex.quote(perf)} record {options} | {shlex.join(script)}"
-
-
-def parse_samples(text: str) -> list[Hit]:
-    counts = Counter(
-        (float(taken_at) // _BUCKET_S, _names(symbol, path))
-        for taken_at, symbol, path in _SAMPLE.findall(text)
-    )
-    return [
-        Hit(round((bucket + 0.5) * _BUCKET_S, 2), *names, count)
-        for (bucket, names), count in counts.items()
-    ]
+    def _profiles(self, stream: PerfStream, pids: Sequence[int]) -> dict[int, Profile]:
+        now, sampled = time.monotonic(), parse_samples(stream.take_output())
+        hits = {
+            pid: tuple(hit for hit in sampled.get(pid, ()) if now - hit.taken_at < _OLDEST_HIT_S)
+            for pid in pids
+        }
+        total = sum(hit.count for some in hits.values() for hit in some)
+        unmapped = sum(h.count for some in hits.values() for h in some if h.library == UNMAPPED)
+        if total:
+            self._silent_cpu_s = 0.0
+        # Between spells perf does not see a library being loaded.
+        if unmapped > _UNMAPPED_SHARE * total and now - self._reattached_at > _REATTACH_AFTER_S:
+            self._lacks_mappings = True
+            return {}
+        counters = {pid: stat.read() for pid, stat in self._stats.items()}
+        return {pid: Profile(self.name, hits[pid], counters.get(pid)) for pid in pids}
 
 
-def affordable_hz(hz: int, hits: list[Hit]) -> int:
-    per_bucket: Counter[float] = Counter()
-    for hit in hits:
-        per_bucket[hit.taken_at] += hit.count
-    samples_per_s = max(per_bucket.values(), default=0) / _BUCKET_S
-    if samples_per_s <= 2 * BUDGET_SAMPLES_PER_S:
-        return hz
-    return max(SLOWEST_HZ, int(hz * BUDGET_SAMPLES_PER_S / samples_per_s) | 1)
-
-
-@lru_cache(maxsize=512)
-def _names(symbol: str, path: str) -> tuple[str, str]:
-    symbol = NO_SYMBOL if symbol == "[unknown]" else symbol.replace("(anonymous namespace)::", "")
-    if path.startswith(("[kernel", "/usr/lib/debug/boot/vmlinux")):
-        library = KERNEL
-    elif re.fullmatch(r"/tmp/perf-\d+\.map|\[JIT\].*|//anon", path):
-        library = JIT
-    else:
-        library = re.sub(r"(\.so[.\d]*)?( \(deleted\))?$", "", path.rpartition("/")[2], count=1)
-    return symbol[:LONGEST_NAME], library[:LONGEST_NAME]
+def _user_cpu_s(pids: Sequence[int]) -> float:
+    """An ordinary user's perf samples nothing in the kernel."""
+    total_s = 0.0
+    for pid in pids:
+        with suppress(psutil.Error):
+            total_s += psutil.Process(pid).cpu_times().user
+    return total_s

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from spilltop.probes.profilers.tool import stopped
-from spilltop.probes.runtime.children import output_of
+from spilltop.probes.runtime.children import Child, output_of
 from spilltop.probes.runtime.files import read_int, read_link, read_text
 from spilltop.probes.runtime.privilege import belongs_to_another_user, is_root, rerun_as_root
 from spilltop.probes.runtime.unavailable import Unavailable
@@ -19,6 +19,7 @@ PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
 UBUNTU_TOOLS = Path("/usr/lib/linux-tools")
 
 _OWN_PROCESSES_ALLOWED = 2
+_ATTEMPT_S = 10.0
 _INSTALL = {
     "ubuntu": "sudo apt install linux-tools-common linux-tools-generic",
     "debian": "sudo apt install linux-perf",
@@ -38,6 +39,15 @@ def find_perf() -> str:
             return perf
     detail = "perf is not installed for this kernel" if on_path else "perf is not installed"
     raise Unavailable("missing", detail, _install_command())
+
+
+def check_access(perf: str, pid: int) -> None:
+    """Kernels differ in what they forbid, so only a real attempt tells. This one takes 15 ms."""
+    command = [perf, "stat", "--event", "cpu-clock", "--pid", str(pid), "--", "true"]
+    with Child(command, ENVIRONMENT) as child:
+        _, errors = child.process.communicate(timeout=_ATTEMPT_S)
+    if child.process.returncode != 0:
+        raise explain_exit(pid, errors.decode(errors="replace"))
 
 
 def has_hidden_symbols(pid: int) -> bool:

@@ -35,28 +35,23 @@ class PerfStat:
         # Scaling would credit a kind of core with the time that the process spent on the other.
         options = f"--no-scale --field-separator , --interval-print 500 --log-fd 1 --pid {pid}"
         command = [perf, "stat", *options.split(), "--event", ",".join(FIELDS)]
-        self._child = Child(command, ENVIRONMENT)
+        self.child = Child(command, ENVIRONMENT)
         self._totals: Counter[str] = Counter()
-        self._resting = False
 
     def read(self) -> HardwareCounters | None:
-        if not self._child.running:
+        if not self.child.running:
             self.close()
             return None
-        if self._resting:
-            self._child.signal(signal.SIGCONT)
-            self._resting = False
-        self._totals += parse_counts(self._child.take_output())
+        self._totals += parse_counts(self.child.take_output())
         return HardwareCounters(**self._totals) if self._totals else None
 
-    def rest(self) -> None:
+    def run(self, running: bool) -> None:
         """The kernel goes on counting while perf is stopped."""
-        if self._child.running:
-            self._child.signal(signal.SIGSTOP)
-            self._resting = True
+        if self.child.running:
+            self.child.signal(signal.SIGCONT if running else signal.SIGSTOP)
 
     def close(self) -> None:
-        self._child.stop()
+        self.child.stop()
 
 
 def parse_counts(text: str) -> Counter[str]:

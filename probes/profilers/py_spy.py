@@ -1,19 +1,21 @@
-"""Python frames from py-spy, which reports only when it ends, and so runs in short spells."""
+"""Python frames from py-spy, which reports only when it ends."""
 
 import os
 import re
 import shlex
 import shutil
 import site
+import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
 from spilltop.probes.profilers.tool import LONGEST_NAME, stopped
-from spilltop.probes.readings.profile import HardwareCounters, Hit
+from spilltop.probes.readings.profile import Hit, Profile, ToolName
 from spilltop.probes.runtime.children import Child
 from spilltop.probes.runtime.files import read_int
 from spilltop.probes.runtime.privilege import belongs_to_another_user, is_root, rerun_as_root
@@ -33,53 +35,60 @@ _INNERMOST = re.compile(
 
 
 class PySpy:
-    counters: HardwareCounters | None = None
-    shortfall = ""
+    name: ToolName = "py-spy"
+    samples_all_at_once = False
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._program = find_py_spy()
+    def __init__(self) -> None:
+        self._cpu_s = 0.0
+
+    def try_out(self, pid: int) -> str:
+        find_py_spy()
         _check_access(pid)
-        self._child: Child | None = None
-        self._output = self._errors = ""
-        self._start_spell()
+        return ""
 
-    def collect(self) -> list[Hit]:
-        if self._child is None:
-            self._start_spell()
-            return []
-        running = self._child.running
-        self._output += self._child.take_output()
-        self._errors = (self._errors + self._child.take_errors())[:4096]
-        if running:
-            if time.monotonic() - self._started_at > OVERDUE_S:
-                raise Unavailable("stale", "py-spy does not answer")
-            return []
-        if self._child.process.returncode != 0:
-            remedy = shlex.join([self._program, "dump", "--nonblocking", "--pid", str(self._pid)])
-            raise stopped("py-spy", self._errors, remedy)
-        hits = parse_stacks(self._output, taken_at=self._started_at + SPELL_S / 2)
-        self.rest()
-        self._start_spell()
-        return hits
+    def spell(
+        self, pids: Sequence[int], pause: Callable[[float], object], goes_on: Callable[[], bool]
+    ) -> Iterator[dict[int, Profile]]:
+        [pid] = pids
+        while True:
+            yield {pid: Profile(self.name, tuple(self._record(pid)))}
+            if not goes_on():
+                return
 
-    def rest(self) -> None:
-        if self._child:
-            self._child.stop()
-            self._child = None
+    def take_cpu_s(self) -> float:
+        spent_s, self._cpu_s = self._cpu_s, 0.0
+        return spent_s
 
-    close = rest
+    def resident_bytes(self) -> int:
+        return 0
 
-    def _start_spell(self) -> None:
+    def close(self) -> None:
+        """It has no child between spells."""
+
+    def _record(self, pid: int) -> list[Hit]:
         options = (
             "--nonblocking --nolineno --format raw --output /dev/stdout"
-            f" --rate {RATE_HZ} --duration {SPELL_S} --pid {self._pid}"
+            f" --rate {RATE_HZ} --duration {SPELL_S} --pid {pid}"
         )
-        if psutil.Process(self._pid).children():  # watching for them doubles py-spy's cost
+        if psutil.Process(pid).children():  # watching for them doubles py-spy's cost
             options += " --subprocesses"
-        self._child = Child([self._program, "record", *options.split()], {"RUST_BACKTRACE": "0"})
-        self._started_at = time.monotonic()
-        self._output = self._errors = ""
+        program, began_at = find_py_spy(), time.monotonic()
+        with Child([program, "record", *options.split()], {"RUST_BACKTRACE": "0"}) as child:
+            before_s = _reaped_cpu_s()
+            try:
+                output, errors = child.process.communicate(timeout=OVERDUE_S)
+            except subprocess.TimeoutExpired:
+                raise Unavailable("stale", "py-spy does not answer") from None
+            self._cpu_s += _reaped_cpu_s() - before_s
+        if child.process.returncode != 0:
+            remedy = shlex.join([program, "dump", "--nonblocking", "--pid", str(pid)])
+            raise stopped("py-spy", errors.decode(errors="replace"), remedy)
+        return parse_stacks(output.decode(errors="replace"), taken_at=began_at + SPELL_S / 2)
+
+
+def _reaped_cpu_s() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def find_py_spy() -> str:

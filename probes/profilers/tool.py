@@ -1,8 +1,9 @@
 """What perf and py-spy have in common."""
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
-from spilltop.probes.readings.profile import HardwareCounters, Hit
+from spilltop.probes.readings.profile import Profile, ToolName
 from spilltop.probes.runtime.unavailable import Unavailable
 
 LONGEST_NAME = 200
@@ -10,19 +11,28 @@ LONGEST_NAME = 200
 
 
 class Tool(Protocol):
-    """A tool attached to one process. Its constructor and `collect` raise Unavailable."""
+    """Its methods may block, and raise Unavailable."""
 
-    counters: HardwareCounters | None
-    shortfall: str
-    """What its samples lack for want of root, if anything."""
+    name: ToolName
+    samples_all_at_once: bool
+    """Otherwise a spell is given one process."""
 
-    def collect(self) -> list[Hit]:
-        """The hits since the last call. Called several times a second while the process works."""
+    def try_out(self, pid: int) -> str:
+        """What this process's samples will lack for want of root, if anything."""
 
-    def rest(self) -> None:
-        """Cost nothing until the next `collect`."""
+    def spell(
+        self, pids: Sequence[int], pause: Callable[[float], object], goes_on: Callable[[], bool]
+    ) -> Iterator[dict[int, Profile]]:
+        """Samples for a second or two, or for as long as `goes_on`. Then it costs no CPU."""
 
-    def close(self) -> None: ...
+    def take_cpu_s(self) -> float:
+        """What its child processes have spent since the last call."""
+
+    def resident_bytes(self) -> int:
+        """What its child processes hold between spells."""
+
+    def close(self) -> None:
+        """Ends its child processes. The next spell starts them again."""
 
 
 def stopped(tool: str, errors: str, remedy: str) -> Unavailable:

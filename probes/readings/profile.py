@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+ToolName = Literal["perf", "py-spy"]
+
 NO_SYMBOL = "(no symbol)"
 KERNEL = "[kernel]"
 JIT = "[jit]"
@@ -27,7 +29,7 @@ class HardwareCounters(Struct, frozen=True):
 
 
 class Profile(Struct, frozen=True):
-    tool: Literal["perf", "py-spy"]
+    tool: ToolName
     hits: tuple[Hit, ...] = ()
     """Those that arrived since the previous Sample."""
     counters: HardwareCounters | None = None

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
+from spilltop.probes.runtime.budget import Allowance
 from spilltop.probes.runtime.unavailable import Unavailable
 
 T = TypeVar("T")
@@ -19,11 +20,14 @@ class Background(Generic[T]):
     A hang shows as staleness and an exception as `error`. Neither reaches the tick or delays exit.
     """
 
-    def __init__(self, name: str, read: Callable[[], T], period_s: float) -> None:
+    def __init__(
+        self, name: str, read: Callable[[], T], period_s: float, allowance: Allowance | None = None
+    ) -> None:
         self.newest: T | None = None
         self.error: str | None = None
         self._read = read
-        self._period_s = period_s
+        self._period_s = self._rest_s = period_s
+        self._allowance = allowance or Allowance()
         self._read_at = time.monotonic()
         self._tried = threading.Event()
         self._closed = threading.Event()
@@ -35,7 +39,7 @@ class Background(Generic[T]):
 
     @property
     def stale(self) -> bool:
-        return self.age_s > STALE_AFTER_PERIODS * self._period_s
+        return self.age_s > STALE_AFTER_PERIODS * max(self._period_s, self._rest_s)
 
     @property
     def fresh(self) -> T | None:
@@ -60,7 +64,8 @@ class Background(Generic[T]):
                 self._read_at = time.monotonic()
             self._tried.set()
             rest_s = max(started_at + self._period_s - time.monotonic(), self._period_s / 10)
-            if self._closed.wait(rest_s):
+            self._rest_s = self._allowance.rest_s(rest_s)
+            if self._closed.wait(self._rest_s):
                 return
 
 

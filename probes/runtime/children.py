@@ -9,6 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, cast
 
+from spilltop.probes.runtime.files import read_counters
+from spilltop.probes.system.process import read_cpu_s
+
 GRACE_S = 0.5
 """From SIGINT, on which perf removes its temporary files, to SIGKILL."""
 
@@ -62,9 +65,10 @@ class Child:
         except OSError:
             self._dismiss_guard()
             raise
-        self._output = cast(IO[bytes], self.process.stdout)
+        self.output = cast(IO[bytes], self.process.stdout)
         self._errors = cast(IO[bytes], self.process.stderr)
         self._unfinished_line = b""
+        self._taken_cpu_s = 0.0
 
     def __enter__(self) -> "Child":
         return self
@@ -78,12 +82,21 @@ class Child:
 
     def take_output(self) -> str:
         """The whole lines written since the last call, up to 1 MiB. Never waits."""
-        lines, newline, rest = (self._unfinished_line + _take(self._output)).rpartition(b"\n")
+        lines, newline, rest = (self._unfinished_line + _take(self.output)).rpartition(b"\n")
         self._unfinished_line = rest[:_CHUNK_BYTES]
         return (lines + newline).decode(errors="replace")
 
     def take_errors(self) -> str:
         return _take(self._errors).decode(errors="replace")
+
+    def take_cpu_s(self) -> float:
+        """What it has spent since the last call. Ask before `running`, which forgets the dead."""
+        cpu_s = read_cpu_s(self.process.pid) if self.process.returncode is None else None
+        before, self._taken_cpu_s = self._taken_cpu_s, cpu_s or self._taken_cpu_s
+        return self._taken_cpu_s - before
+
+    def resident_bytes(self) -> int:
+        return read_counters(f"/proc/{self.process.pid}/status", "VmRSS").get("VmRSS", 0)
 
     def signal(self, number: signal.Signals) -> None:
         """Signal the command and all that it has started."""
@@ -93,7 +106,7 @@ class Child:
     def stop(self) -> None:
         if self._guard.returncode is not None:
             return
-        self._output.close()  # a child that is blocked on a full pipe cannot tidy up
+        self.output.close()  # a child that is blocked on a full pipe cannot tidy up
         self._errors.close()
         for ending in (signal.SIGINT, signal.SIGKILL):
             self.signal(ending)

@@ -53,6 +53,13 @@ class Work(NamedTuple):
         running = self.totals is not None and bool(self.totals.running)
         return running or any(slot.busy for slot in self.slots or ())
 
+    @property
+    def only_decoding(self) -> tuple[int | None, ...]:
+        """The busy slots' tasks, unless one of them is in prefill."""
+        busy = [slot for slot in self.slots or () if slot.busy]
+        decoding = all(slot.decoded_tokens and slot.has_next_token for slot in busy)
+        return tuple(slot.task for slot in busy) if decoding else ()
+
 
 class Client:
     """What is asked of one server. Its methods may block, and raise Unavailable."""

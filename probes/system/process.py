@@ -1,6 +1,7 @@
 """One process's counters. None of these files waits on the process's memory, as `maps` does."""
 
 import time
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import psutil
@@ -10,6 +11,9 @@ from spilltop.probes.runtime.files import list_names, read_counters, read_text, 
 from spilltop.probes.system.cores import read_cores
 from spilltop.probes.system.units import TICKS_PER_S
 
+MAX_ANCESTORS = 8
+LIST_THREADS_EVERY_S = 5.0
+_BUSY_S = 0.025  # /proc counts a process's time in steps of 0.01 s
 _FIELDS_NEEDED = 20
 
 
@@ -39,6 +43,15 @@ def read_cpu_s(pid: int) -> float | None:
         return stat.cpu_s if stat else None
 
 
+def ancestors_of(pid: int) -> Iterator[int]:
+    """The nearest first."""
+    stat = read_stat(pid)
+    for _ in range(MAX_ANCESTORS):
+        if not stat or not (pid := stat.parent_pid) or not (stat := read_stat(pid)):
+            return
+        yield pid
+
+
 def parse_stat(text: str) -> Stat | None:
     head, _, tail = text.rpartition(") ")  # the name may hold spaces and brackets
     fields = tail.split(maxsplit=_FIELDS_NEEDED)
@@ -57,6 +70,8 @@ class ProcessProbe:
         self._pid, self._started_at, self._root = pid, started_at, root
         self._folder = f"{root}/proc/{pid}"
         self._latest: Process | None = None
+        self._busy: list[int] = []
+        self._listed_at = 0.0
 
     def read(self) -> Process | None:
         """None once the process has gone, even if another has taken its pid."""
@@ -68,7 +83,7 @@ class ProcessProbe:
         if self._latest and self._latest.cpu_s == stat.cpu_s:  # idle, so no thread has run
             threads, cores = self._latest.threads, self._latest.cores
         else:
-            threads, cores = self._read_threads(), read_cores(self._pid, self._root)
+            threads, cores = self._read_threads(stat.cpu_s), read_cores(self._pid, self._root)
         self._latest = Process(
             cpu_s=stat.cpu_s,
             stopped=stat.state == "T",
@@ -84,19 +99,30 @@ class ProcessProbe:
         )
         return self._latest
 
-    def _read_threads(self) -> tuple[Thread, ...]:
-        names = {t.tid: t.name for t in self._latest.threads} if self._latest else {}
-        threads = []
-        for tid in map(int, filter(str.isdecimal, list_names(f"{self._folder}/task") or ())):
-            task = f"{self._folder}/task/{tid}"
-            times = [to_int(word) for word in read_text(f"{task}/schedstat").split()[:2]]
-            if len(times) == 2 and None not in times:
-                name = names.get(tid) or read_text(f"{task}/comm").strip()
-                running_s, waiting_s = (round((ns or 0) / 1e9, 3) for ns in times)
-                threads.append(Thread(tid, name, running_s, waiting_s))
-            elif stat := parse_stat(read_text(f"{task}/stat")):  # a kernel with no schedstat
-                threads.append(Thread(tid, stat.name, stat.cpu_s))
-        return tuple(threads)
+    def _read_threads(self, cpu_s: float) -> tuple[Thread, ...]:
+        """Most threads sleep. They are passed over while the busy ones account for the CPU time."""
+        known = {thread.tid: thread for thread in self._latest.threads} if self._latest else {}
+        now = time.monotonic()
+        if self._latest and now - self._listed_at < LIST_THREADS_EVERY_S:
+            busy = {tid: new for tid in self._busy if (new := self._read_thread(tid, known))}
+            ran_s = sum(thread.running_s - known[tid].running_s for tid, thread in busy.items())
+            unexplained_s = cpu_s - self._latest.cpu_s - ran_s
+            if len(busy) == len(self._busy) and unexplained_s < _BUSY_S:
+                return tuple((known | busy).values())
+        tids = map(int, filter(str.isdecimal, list_names(f"{self._folder}/task") or ()))
+        threads = tuple(filter(None, (self._read_thread(tid, known) for tid in tids)))
+        self._listed_at, self._busy = now, [t.tid for t in threads if t != known.get(t.tid)]
+        return threads
+
+    def _read_thread(self, tid: int, known: dict[int, Thread]) -> Thread | None:
+        task = f"{self._folder}/task/{tid}"
+        times = [to_int(word) for word in read_text(f"{task}/schedstat").split()[:2]]
+        if len(times) == 2 and None not in times:
+            name = known[tid].name if tid in known else read_text(f"{task}/comm").strip()
+            running_s, waiting_s = (round((ns or 0) / 1e9, 3) for ns in times)
+            return Thread(tid, name, running_s, waiting_s)
+        stat = parse_stat(read_text(f"{task}/stat"))  # a kernel with no schedstat
+        return Thread(tid, stat.name, stat.cpu_s) if stat else None
 
 
 def _stat_without_proc(pid: int) -> Stat | None:

@@ -15,7 +15,8 @@ def run(args: argparse.Namespace) -> int:
     with observe.observe(args) as observer:
         if screen.has_terminal():
             rewind = RewindBuffer()
-            screen.show(observer.frames_on_this_thread(rewind.add), rewind=rewind)
+            frames = observer.frames_on_this_thread(rewind.add)
+            screen.show(frames, rewind=rewind, on_hotspots=observer.show_hotspots)
         else:
             lines.print_frames(observer.frames(), as_json=False)
     return 0

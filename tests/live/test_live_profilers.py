@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -15,10 +16,13 @@ import pytest
 
 from spilltop.diagnosis.hotspots.profiles import HotspotTracker
 from spilltop.diagnosis.hotspots.symbols import infer_phase
-from spilltop.probes import profilers
-from spilltop.probes.profilers import Profiler, perf, perf_stat
+from spilltop.probes.profilers import Profilers, perf, perf_stat, spells
+from spilltop.probes.runtime import budget
+from spilltop.probes.runtime.budget import Budget
 from tests.support.llama_server import wait_for
+from tests.support.load import working
 from tests.support.programs import program
+from tests.support.truth import Truth
 
 NOBODY = 65534
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
@@ -58,12 +62,14 @@ in_worker() if os.fork() == 0 else time.sleep(600)
 # Prints the status and the symbols seen, then goes on sampling until it is killed.
 MONITOR = """
 import json, os, signal, sys, time
-from spilltop.probes.profilers import Profiler
+from spilltop.probes.profilers import Profilers
+from spilltop.probes.runtime.budget import Budget
 pid, python, user, wanted = json.loads(sys.argv[1])
 if user != os.getuid():
     os.setgid(user), os.setuid(user)
 signal.alarm(30)
-profiler, symbols = Profiler(pid, python), set()
+profiler, symbols = Profilers(Budget()).attach(pid, python=python), set()
+profiler.wanted = True
 while wanted not in symbols and profiler.status().state in ("waiting", "ok"):
     time.sleep(0.05)
     profile = profiler.read(working=True)
@@ -106,7 +112,14 @@ def start(cleanup):
 
 @pytest.fixture
 def attach(cleanup):
-    return lambda pid, python=False: cleanup.enter_context(closing(Profiler(pid, python)))
+    def to(pid, python=False, wanted=True):
+        profiler = profilers.attach(pid, python=python)
+        profiler.wanted = wanted
+        return profiler
+
+    to.budget = Budget()
+    profilers = cleanup.enter_context(closing(Profilers(to.budget)))
+    return to
 
 
 def hits_until(profiler, enough):
@@ -146,18 +159,19 @@ def monitor(start, pid, *, python=False, user=None, wanted="late_work"):
 
 def test_a_real_servers_prefill_and_decode_get_their_own_hotspots(serve, models, attach):
     program("perf")
-    server = serve("-m", models.dense, "-c", 2048, "-t", 1, "--no-warmup")
+    server = serve("-m", models.dense, "-c", 4096, "-t", 1, "--no-warmup")
     profiler = attach(server.pid)
     hits_until(profiler, lambda hits: hits or not server.complete(8, 4))
-    began_at = time.monotonic()
-    timings = server.complete(400, 50)
-    turn_at = began_at + timings["prompt_ms"] / 1000
-    hits = hits_until(profiler, lambda hits: hits and hits[-1].taken_at > turn_at + 1)
-    ledger = HotspotTracker()
-    ledger.add(
+    prompt, predict = Truth(server).sizes(prefill_s=2, decode_s=2)
+    with ThreadPoolExecutor() as pool:
+        began_at, answer = time.monotonic(), pool.submit(server.complete, prompt, predict)
+        hits = hits_until(profiler, lambda _: answer.done())
+    turn_at = began_at + answer.result()["prompt_ms"] / 1000
+    tracker = HotspotTracker()
+    tracker.add(
         hits, lambda at: "idle" if at < began_at else "prefill" if at < turn_at else "decode"
     )
-    profiles = ledger.profiles("perf")
+    profiles = tracker.profiles("perf")
     assert all("computes the model" in profile.summary for profile in profiles.values())
     assert any("gemm" in hotspot.symbol for hotspot in profiles["prefill"].hotspots)
     assert any("vec_dot_q8_0" in hotspot.symbol for hotspot in profiles["decode"].hotspots[:3])
@@ -178,7 +192,7 @@ def test_a_later_thread_in_a_later_library_is_sampled_on_our_clock(native, start
 
 
 def test_perf_runs_only_from_the_first_work_until_long_idleness(native, start, attach, monkeypatch):
-    monkeypatch.setattr(profilers, "DETACH_AFTER_IDLE_S", 0.1)
+    monkeypatch.setattr(spells, "DETACH_AFTER_IDLE_S", 0.5)
     profiler = attach(start(native).pid)
     assert (profiler.read(working=False), profiler.status().state) == (None, "waiting")
     assert not tools("record")
@@ -198,20 +212,81 @@ def test_a_perf_that_dies_or_hangs_is_named_and_replaced(
 ):
     profiler = attach(start(native).pid)
     hits_until(profiler, seen("late_work"))
-    monkeypatch.setattr(perf, "SILENCE_S", 1.5)
+    monkeypatch.setattr(perf, "SILENT_CPU_S", 0.2)
+    monkeypatch.setattr(spells, "BETWEEN_SPELLS_S", 0)
+    profiler.wanted = False
     tools(part)[0].send_signal(blow)
     hits_until(profiler, lambda _: profiler.status().state == state)
     monkeypatch.undo()
     hits_until(profiler, lambda _: profiler.status().state == "ok")
 
 
-def test_a_process_over_budget_gets_a_lower_rate(native, start, attach, monkeypatch):
-    monkeypatch.setattr(perf, "BUDGET_SAMPLES_PER_S", 1)
-    profiler = attach(start(native).pid)
-    slowest = str(perf.SLOWEST_HZ)
-    hits_until(profiler, lambda _: any(slowest in tool.cmdline() for tool in tools("record")))
-    profiler.read(working=True)
+def cpu_s(process):
+    return sum(process.cpu_times()[:2])
+
+
+def test_a_library_loaded_between_spells_gets_its_symbols(native, start, attach, monkeypatch):
+    monkeypatch.setattr(spells, "BETWEEN_SPELLS_S", 0)
+    host = start(native, stdin=subprocess.PIPE)
+    profiler = attach(host.pid, wanted=False)
+    hits_until(profiler, lambda _: tools("script"))
+    profiler.read(working=False)
+    time.sleep(4 * perf.SPELL_S)
+    host.stdin.close()
+    wait_for(lambda: psutil.Process(host.pid).num_threads() == 2, "its thread")
     hits_until(profiler, seen("late_work"))
+
+
+def test_a_spell_is_short_and_perf_rests_after_it(native, start, attach):
+    profiler = attach(start(native).pid, wanted=False)
+    hits_until(profiler, seen("late_work"))
+    [record] = tools("record")
+    assert record.status() == psutil.STATUS_STOPPED
+    rested_at = time.monotonic()
+    assert not hits_until(profiler, lambda _: time.monotonic() > rested_at + 3)
+
+
+def test_several_processes_share_one_perf_and_keep_their_own_samples(native, start, attach):
+    working_one, waiting_one = start(native), start(native, stdin=subprocess.PIPE)
+    waiting, working_ = attach(waiting_one.pid), attach(working_one.pid)
+    hits_until(working_, seen("late_work"))
+    [record] = tools("record")
+    assert set(record.cmdline()[-1].split(",")) == {str(working_one.pid), str(waiting_one.pid)}
+    assert waiting.read(working=False) is None
+
+
+def test_perf_does_not_spin_when_a_thread_of_a_real_server_exits(serve, models, attach):
+    """OpenMP ends the threads of a wide team, prefill's here, when a narrower one follows it."""
+    program("perf")
+    server = serve("-m", models.dense, "-c", 2048, "-t", 2, "-tb", 4)
+    process = psutil.Process(server.pid)
+    profiler = attach(server.pid)
+    with ThreadPoolExecutor() as pool:
+        prefill = pool.submit(server.complete, 1500, 1)
+        hits_until(profiler, lambda hits: hits)
+        attached = {thread.id for thread in process.threads()}
+        prefill.result()
+    [record] = tools("record")
+    with working(server, predict=16):
+        wait_for(lambda: attached - {thread.id for thread in process.threads()}, "an exit")
+        began_at, began_cpu_s = time.monotonic(), cpu_s(record)
+        hits_until(profiler, lambda hits: hits and hits[-1].taken_at > began_at + 3)
+    assert cpu_s(record) - began_cpu_s < 0.25 * (time.monotonic() - began_at)
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "words"), [("BURST_S", 0.01, "of a core"), ("MOST_CHILD_BYTES", 1, "MiB")]
+)
+def test_a_perf_over_its_budget_is_backed_off_and_named(
+    native, start, attach, monkeypatch, limit, value, words
+):
+    monkeypatch.setattr(budget, limit, value)
+    profiler = attach(start(native).pid, wanted=False)
+    hits_until(profiler, lambda _: attach.budget.status().state == "stale")
+    assert attach.budget.status().detail.startswith("perf took over")
+    assert words in attach.budget.status().detail
+    if words == "MiB":
+        wait_for(lambda: not tools("record"), "perf to be let go")
 
 
 def test_counters_add_up_across_a_rest(native, start, attach, monkeypatch):

@@ -10,6 +10,7 @@ from tests.support.llama_server import wait_for
 
 def test_an_idle_servers_log_stays_quiet(serve, watch, models):
     server = serve("-m", models.dense, "-c", 1024, "--metrics")
+    wait_for(lambda: "listening on" in server.log.read_text(), "the last line of its start")
     written = server.log.stat().st_size
     watcher = watch("--pid", server.pid, "--interval", 0.25)
     watcher.until_server(phase="idle")

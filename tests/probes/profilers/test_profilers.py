@@ -7,19 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spilltop.probes.profilers import perf, perf_setup, py_spy
+from spilltop.probes.profilers import perf_setup, perf_stream, py_spy
 from spilltop.probes.profilers.perf_stat import parse_counts
 from spilltop.probes.profilers.tool import LONGEST_NAME
 from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, Hit
 from spilltop.probes.runtime.unavailable import Unavailable
 
 PERF_SCRIPT = """\
-  980.010693:      7f02bc319c13 ggml_vec_dot_f16 (/opt/llama (new)/libggml-cpu.so.0.12.0)
-  980.103529:      7f02bc319c20 ggml_vec_dot_f16 (/opt/llama (new)/libggml-cpu.so.0.12.0)
-  980.303529:      7f02bc319c20 (anonymous namespace)::f<void (int)> (/lib/libllama.so (deleted))
-  980.349913:      7f02bc319c13 [unknown] (/usr/lib/libcuda.so.570.86.15)
-  980.359282:  ffffffff813c695b filemap_fault ([kernel.kallsyms])
-  980.385448:      7f02bc319c13 [unknown] (/tmp/perf-4242.map)
+   41   980.010693:      7f02bc319c13 ggml_vec_dot_f16 (/opt/llama (new)/libggml-cpu.so.0.12.0)
+   41   980.103529:      7f02bc319c20 ggml_vec_dot_f16 (/opt/llama (new)/libggml-cpu.so.0.12.0)
+41 980.303529: 7f02bc319c20 (anonymous namespace)::f<void (int)> (/lib/libllama.so (deleted))
+   41   980.349913:      7f02bc319c13 [unknown] (/usr/lib/libcuda.so.570.86.15)
+   41   980.359282:  ffffffff813c695b filemap_fault ([kernel.kallsyms])
+   41   980.385448:      7f02bc319c13 [unknown] (/tmp/perf-4242.map)
+   42   980.385448:      7f02bc319c13 main (/bin/other)
 Warning: lost 1 chunks
 """
 HYBRID_PERF_STAT = """\
@@ -41,14 +42,15 @@ process 7:"python -m vllm --api-key secret";<module> (<string>) 2
 DENIED = "Error:\nAccess to performance monitoring is limited.\nperf_event_paranoid setting is 4:"
 
 
-def test_perf_samples_are_counted_by_symbol_and_time():
-    assert perf.parse_samples(PERF_SCRIPT) == [
+def test_perf_samples_are_counted_by_process_symbol_and_time():
+    assert perf_stream.parse_samples(PERF_SCRIPT)[41] == [
         Hit(980.1, "ggml_vec_dot_f16", "libggml-cpu", 2),
         Hit(980.3, "f<void (int)>", "libllama"),
         Hit(980.3, NO_SYMBOL, "libcuda"),
         Hit(980.3, "filemap_fault", KERNEL),
         Hit(980.3, NO_SYMBOL, JIT),
     ]
+    assert perf_stream.parse_samples(PERF_SCRIPT)[42] == [Hit(980.3, "main", "other")]
 
 
 def test_counts_of_both_kinds_of_core_add_up_and_an_uncounted_event_stays_unknown():
@@ -71,15 +73,10 @@ def test_only_the_innermost_python_frame_is_kept():
 )
 def test_damaged_output_gives_only_sound_readings(text, at, damage):
     text = text[:at] + damage + text[at:]
-    for hit in perf.parse_samples(text) + py_spy.parse_stacks(text, 0.0):
+    for hit in perf_stream.parse_samples(text).get(41, []) + py_spy.parse_stacks(text, 0.0):
         assert math.isfinite(hit.taken_at)
         assert max(len(hit.symbol), len(hit.library)) <= LONGEST_NAME
     assert all(0 <= count < 2**63 for count in parse_counts(text).values())
-
-
-@pytest.mark.parametrize(("threads", "hz"), [(1, 49), (8, 49), (9, 23), (16, 13), (64, 7)])
-def test_many_busy_threads_are_sampled_more_slowly(threads, hz):
-    assert perf.affordable_hz(49, [Hit(1.0, "f", "lib", round(threads * 49 / 5))]) == hz
 
 
 @pytest.fixture

@@ -127,7 +127,7 @@ def test_a_build_whose_gauges_a_scrape_zeroes_is_scraped_only_for_a_queue(mock, 
     def poll_beside(*busy):
         slots = [{"id": n, "is_processing": state} for n, state in enumerate(busy)]
         bodies = {"/slots": slots, "/metrics": b"llamacpp:requests_deferred 1\n"}
-        mock.answer = pages(bodies | {"/props": {"model_ftype": "Q8_0"}})
+        mock.answer = pages(bodies | {"/props": {"model_ftype": "Q8_0"}, "/slow": b""})
         mock.requests.clear()
         talk.describe()
         waiting = talk.poll().totals.waiting
@@ -135,7 +135,7 @@ def test_a_build_whose_gauges_a_scrape_zeroes_is_scraped_only_for_a_queue(mock, 
 
     def unanswered():
         client = clients.enter_context(socket.create_connection(("127.0.0.1", mock.port)))
-        client.sendall(b"POST /completion")
+        client.sendall(b"GET /slow HTTP/1.1\r\n")
 
     monkeypatch.setattr(llama_cpp, "QUEUE_REFRESH_S", 0)
     with ExitStack() as clients:

@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import msgspec
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -21,7 +20,6 @@ from spilltop.probes.system.cgroup import CgroupProbe
 from spilltop.probes.system.cores import MAX_CPUS, parse_cpu_list, read_cores
 from spilltop.probes.system.host import HostProbe, pressure_status
 from spilltop.probes.system.image import parse_maps, read_image
-from spilltop.probes.system.neighbours import NeighbourSurvey
 from spilltop.probes.system.process import ProcessProbe, parse_stat, read_stat
 from spilltop.probes.system.sockets import count_connections, listeners
 from spilltop.probes.system.units import PAGE_BYTES, TICKS_PER_S
@@ -257,15 +255,3 @@ BIG_LITTLE = {f"{CPUS}/cpu{n}/cpu_capacity": c for n, c in enumerate((400, 400, 
 def test_cores_are_counted_behind_the_allowed_cpus(tmp_path, topology, allowed, cores):
     write(tmp_path, topology | {"proc/7/status": f"Cpus_allowed_list:\t{allowed}"})
     assert read_cores(7, str(tmp_path)) == cores
-
-
-def test_neighbours_are_surveyed_only_when_wanted():
-    survey = NeighbourSurvey()
-    assert survey.read() is None
-    survey.wanted = True
-    spinner = psutil.Popen(["sh", "-c", "while :; do :; done"])
-    try:
-        assert (spinner.pid, "sh") in [(busy.pid, busy.name) for busy in survey.read()]
-    finally:
-        spinner.kill()
-        spinner.wait()

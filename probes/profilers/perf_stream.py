@@ -1,0 +1,139 @@
+"""`perf record | perf script`, in which the first runs only while it carries out a command.
+
+Left to run, it spins on a whole core from the moment that a thread which it attached to exits.
+The kernel goes on taking samples while it is stopped.
+"""
+
+import os
+import re
+import select
+import shutil
+import signal
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from functools import lru_cache
+from typing import Literal
+
+from spilltop.probes.profilers.perf_setup import ENVIRONMENT, explain_exit
+from spilltop.probes.profilers.tool import LONGEST_NAME
+from spilltop.probes.readings.profile import JIT, KERNEL, NO_SYMBOL, Hit
+from spilltop.probes.runtime.children import Child
+from spilltop.probes.runtime.unavailable import Unavailable
+
+RATE_HZ = 49  # for each busy thread; an odd rate does not fall into step with periodic work
+OVERDUE_S = 20.0
+UNMAPPED = "[unknown]"
+
+_QUIET_S = 0.05
+_BUCKET_S = 0.2
+_SAMPLE = re.compile(
+    r"^ {0,20}(\d{1,9}) +(\d{1,12}\.\d{1,9}): +[0-9a-f]+ (.*?) \(([/\[].{0,4096})\)$", re.MULTILINE
+)
+
+
+class PerfStream:
+    def __init__(self, perf: str, pids: Sequence[int]) -> None:
+        self._pids = pids
+        self._text: list[str] = []
+        with ExitStack() as cleanup, ExitStack() as handed_over:
+            commands, self._commands = os.pipe()
+            self._acks, acks = os.pipe()
+            for ours, theirs in ((self._commands, commands), (self._acks, acks)):
+                cleanup.callback(os.close, ours)
+                handed_over.callback(os.close, theirs)
+            record = Child(
+                _record_command(perf, pids, commands, acks), ENVIRONMENT, [commands, acks]
+            )
+            self._record = cleanup.enter_context(record)
+            samples = record.output.fileno()
+            script = Child(_script_command(perf, samples), ENVIRONMENT, [samples])
+            self._script = cleanup.enter_context(script)
+            cleanup.callback(record.stop)  # first, since the script ends only with its input
+            self._cleanup = cleanup.pop_all()
+        self.children = (self._record, self._script)
+
+    def serves(self, pids: Sequence[int]) -> bool:
+        return set(pids) <= set(self._pids)
+
+    def tell(self, command: Literal["enable", "disable", "ping"]) -> None:
+        """perf writes out its samples between two commands, so a ping follows each."""
+        with suppress(BrokenPipeError):
+            os.write(self._commands, f"{command}\nping\n".encode())
+        self._record.signal(signal.SIGCONT)
+        deadline, answers = time.monotonic() + OVERDUE_S, b""
+        while answers.count(b"ack") < 2:
+            left_s = max(deadline - time.monotonic(), 0)
+            ready = select.select([self._acks, self._script.output.fileno()], [], [], left_s)[0]
+            if not ready:
+                raise Unavailable("stale", "perf does not answer")
+            if self._acks not in ready:
+                self._collect()
+            elif answer := os.read(self._acks, 64):
+                answers += answer
+            else:
+                raise explain_exit(self._pids[0], self._record.take_errors())
+        self._record.signal(signal.SIGSTOP)
+        self._record.take_errors()  # it reports each command there, and would block on a full pipe
+
+    def settle(self) -> None:
+        """Waits until `perf script` has caught up. Line by line, that would wake us for each."""
+        time.sleep(_QUIET_S)
+        while self._collect() >= select.PIPE_BUF * 8:  # it may have been waiting for room
+            time.sleep(_QUIET_S)
+
+    def take_output(self) -> str:
+        self._collect()
+        text, self._text = "".join(self._text), []
+        return text
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _collect(self) -> int:
+        self._text.append(self._script.take_output())
+        if not self._script.running:
+            raise explain_exit(self._pids[0], self._record.take_errors())
+        return len(self._text[-1])
+
+
+def _record_command(perf: str, pids: Sequence[int], commands: int, acks: int) -> list[str]:
+    # cpu-clock needs no PMU, and is one event on a hybrid CPU too.
+    options = (
+        "--no-buildid --no-buildid-cache --no-bpf-event --mmap-pages 4 --output - --event cpu-clock"
+        f" --clockid CLOCK_MONOTONIC --freq {RATE_HZ} --control fd:{commands},{acks}"
+    )
+    return [perf, "record", *options.split(), "--pid", ",".join(map(str, pids))]
+
+
+def _script_command(perf: str, samples: int) -> list[str]:
+    script = [perf, "script", "--input", "-", "--fields", "pid,time,ip,sym,dso"]
+    if shutil.which("stdbuf"):
+        script = ["stdbuf", "-oL", *script]
+    # It reports each of perf's lost records, and nobody would empty a pipe for that.
+    return ["/bin/sh", "-c", f'exec "$@" </dev/fd/{samples} 2>/dev/null', "sh", *script]
+
+
+def parse_samples(text: str) -> dict[int, list[Hit]]:
+    """By pid."""
+    counts = Counter(
+        (pid, float(taken_at) // _BUCKET_S, _names(symbol, path))
+        for pid, taken_at, symbol, path in _SAMPLE.findall(text)
+    )
+    hits = defaultdict(list)
+    for (pid, bucket, names), count in counts.items():
+        hits[int(pid)].append(Hit(round((bucket + 0.5) * _BUCKET_S, 2), *names, count))
+    return hits
+
+
+@lru_cache(maxsize=512)
+def _names(symbol: str, path: str) -> tuple[str, str]:
+    symbol = NO_SYMBOL if symbol == "[unknown]" else symbol.replace("(anonymous namespace)::", "")
+    if path.startswith(("[kernel", "/usr/lib/debug/boot/vmlinux")):
+        library = KERNEL
+    elif re.fullmatch(r"/tmp/perf-\d+\.map|\[JIT\].*|//anon", path):
+        library = JIT
+    else:
+        library = re.sub(r"(\.so[.\d]*)?( \(deleted\))?$", "", path.rpartition("/")[2], count=1)
+    return symbol[:LONGEST_NAME], library[:LONGEST_NAME]
