@@ -41,6 +41,8 @@ class ProcessTarget(Target):
         super().__init__()
         self._named = named
         self._port = _port(named)
+        self._beside: set[int | None] = set()
+        """Those that ran at the same time are no restart of it."""
         self._other_containers: set[int | None] = set()
         """Every container has port numbers of its own, so these may use the same one."""
 
@@ -53,6 +55,7 @@ class ProcessTarget(Target):
                 return []
             self._named = successor
         pid = self._named.launch.pid
+        self._beside = {found.launch.pid for found in everything}
         self._other_containers = {
             found.launch.pid for found in everything if found.launch.supervisor == "container"
         }
@@ -72,6 +75,8 @@ class ProcessTarget(Target):
             return new.manager_pid == old.manager_pid
         if new.manager_pid or new.pid in self._other_containers:
             return False
+        if _model_of(new) and _model_of(new) == _model_of(old) and new.pid not in self._beside:
+            return True  # whatever its port
         if self._port is not None:
             return _port(found) == self._port
         return all(new.flags.get(name) == old.flags.get(name) for name in ("--host", "--port"))
@@ -136,6 +141,10 @@ def _published(endpoint: Endpoint) -> list[tuple[str, str]]:
         if (forward.get("-proto"), forward.get("-host-port")) == ("tcp", str(endpoint.port))
         and accepts(forward.get("-host-ip", ""), endpoint.host)
     ]
+
+
+def _model_of(launch: Launch) -> str:
+    return launch.flags.get("--model", "").rpartition("/")[2] or launch.flags.get("--hf-repo", "")
 
 
 def _port(found: Found) -> int | None:

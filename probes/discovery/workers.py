@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from spilltop.probes.readings.gpu import Gpu, GpuProcess, GpuSurvey
 from spilltop.probes.readings.system import Process
 from spilltop.probes.runtime.background import Background
+from spilltop.probes.runtime.budget import Allowance
 from spilltop.probes.system.process import ProcessProbe, Stat, read_stat
 
 MAX_WORKERS = 64
@@ -20,13 +21,13 @@ _SIZES = ("anonymous_bytes", "swapped_bytes")
 
 
 class Workers:
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, allowance: Allowance | None = None) -> None:
         self._pid = pid
         self._stats: dict[int, Stat | None] = {}
         self._probes: dict[int, ProcessProbe] = {}
         self._latest: dict[int, Process] = {}
         self._counted: Counter[str] = Counter()
-        self._search = Background("workers", self._find, SEARCH_PERIOD_S)
+        self._search = Background("workers", self._find, SEARCH_PERIOD_S, allowance)
 
     @property
     def pids(self) -> tuple[int, ...]:
