@@ -29,6 +29,7 @@ HTTP_THREADS_EACH = 23  # which brings a server to 26 threads
 WARM_UP_S = 7
 MEASURED_S = 12
 LONGEST_TICK_S = 1.25
+MOST_MIB = 160
 
 
 class Run(NamedTuple):
@@ -49,10 +50,17 @@ def measure(rig: Rig, length: float) -> Result:
     counts = ("GPUs", "Servers", "Slots", "Threads", "Processes")
     details = table((*counts, "CPU", "RSS", "Children's RSS", "Longest tick"), map(_row, runs))
     tick = f"longest tick {large.longest_tick_s:.2f} s"
+    held_mib = large.cost.rss_mib + large.cost.children_rss_mib
     subject = f"{work:g} times the size"
     return Result(
         details,
         [
+            Target(
+                subject,
+                f"{MOST_MIB} MiB, children included",
+                f"{held_mib:.0f} MiB",
+                held_mib <= MOST_MIB,
+            ),
             Target(subject, "holds 1 Hz", tick, large.longest_tick_s <= LONGEST_TICK_S),
             Target(
                 subject, f"at most {work:g} times the CPU", f"{growth:.1f} times", growth <= work

@@ -25,21 +25,21 @@ from tests.support.load import working
 class Setting(NamedTuple):
     name: str
     threads: int
-    watched: bool = True
+    most_loss_percent: float | None
+    """None for the control, which nothing watches."""
 
 
-CORE_SPARE = Setting("A core spare", ONE_CORE_SPARE)
 SETTINGS = (
-    CORE_SPARE,
-    Setting("Every core busy", CORES),
-    Setting("Control: no monitor", ONE_CORE_SPARE, watched=False),
+    Setting("A core spare", ONE_CORE_SPARE, 0),
+    Setting("Every core busy", CORES, 1.5),
+    Setting("Control: no monitor", ONE_CORE_SPARE, None),
 )
 HEATS = 8
 """Each has new twins, as a process's luck with its memory pages lasts as long as it does."""
-RACES_A_HEAT = 4
-TOKENS = 100
+RACE_S = 10
+"""As long as from one of the profiler's spells to the next."""
+RACES_A_HEAT = 2
 ATTACHING_S = 3.0
-MOST_LOSS_PERCENT = 1.0
 _STUDENTS_T = 2.36  # for 95% confidence over eight heats
 
 
@@ -54,10 +54,10 @@ def measure(rig: Rig, length: float) -> Result:
         measured = f"{-loss:+.1f}% ± {error:.1f}%"
         watched, alone = zip(*(race for heat in heats for race in heat), strict=True)
         rows.append((setting.name, _spread(alone), _spread(watched), measured, len(alone)))
-        if setting is CORE_SPARE:
-            met = loss <= MOST_LOSS_PERCENT if abs(loss - MOST_LOSS_PERCENT) > error else None
-            wanted = f"within {MOST_LOSS_PERCENT:g}%"
-            targets.append(Target("Decode speed, a core spare", wanted, measured, met))
+        if (most := setting.most_loss_percent) is not None:
+            met = loss <= most if abs(loss - most) > error else None
+            wanted = f"within {most:g}%" if most else "within noise"
+            targets.append(Target(f"Decode speed, {setting.name.lower()}", wanted, measured, met))
     return Result(table(("Decode, tok/s", "Alone", "Watched", "Change", "Races"), rows), targets)
 
 
@@ -65,29 +65,30 @@ def _heat(rig: Rig, setting: Setting, races: int) -> Iterator[list[float]]:
     """For each race, the speeds of the watched server and of its twin."""
     with ExitStack() as stack:
         twins = [stack.enter_context(rig.server(rig.models.dense, setting.threads)) for _ in "ab"]
-        monitor = None
-        if setting.watched:
+        speed = twins[0].complete(1, 64)["predicted_per_second"]
+        tokens, monitor = min(round(speed * RACE_S / 3), 3000), None  # it slows with depth
+        if setting.most_loss_percent is not None:
             rig.show_gpus(twins[:1], busy=True)
             command = [sys.executable, "-m", turns.__name__, "--pid", twins[0].pid]
             monitor = stack.enter_context(rig.pane(command))
-            with working(twins[0], predict=TOKENS):
+            with working(twins[0], predict=tokens // 4):
                 monitor.wait_for("hotspots · perf")
                 time.sleep(ATTACHING_S)
-        _race(twins)  # which warms both alike
+        _race(twins, tokens // 8)  # which warms both alike
         for _ in range(races):
-            yield _race(twins)
+            yield _race(twins, tokens)
         if monitor:
             monitor.wait_for("hotspots · perf", timeout_s=0)  # or this proved nothing
 
 
-def _race(twins: Sequence[LlamaServer]) -> list[float]:
+def _race(twins: Sequence[LlamaServer], tokens: int) -> list[float]:
     """Each one's tokens a second of its own turns. Between turns it is stopped."""
     spent_s = [0.0, 0.0]
     with ThreadPoolExecutor(len(twins)) as pool:
         try:
             for server in twins:
                 server.process.send_signal(SIGSTOP)
-            answers = [pool.submit(server.complete, 1, TOKENS) for server in twins]
+            answers = [pool.submit(server.complete, 1, tokens) for server in twins]
             while not all(answer.done() for answer in answers):
                 place, left_s = turns.current()
                 if answers[place].done():
