@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -39,7 +40,7 @@ def test_llama_cpp_python_is_watched_without_a_single_request(spawn, watch, mode
     python, port = TOOLS / "llama-cpp-python" / "bin" / "python", free_port()
     if not python.exists():
         missing("llama-cpp-python")
-    settings = ("--model", models.dense, "--n_threads", 1, "--n_threads_batch", 1, "--n_ctx", 1024)
+    settings = ("--model", models.dense, "--n_threads", 1, "--n_threads_batch", 1, "--n_ctx", 4096)
     process, log = spawn(
         python, "-m", "llama_cpp.server", "--host", "127.0.0.1", "--port", port, *settings,
         "--api_key", "open-sesame",
@@ -47,25 +48,34 @@ def test_llama_cpp_python_is_watched_without_a_single_request(spawn, watch, mode
     watcher = watch("--pid", process.pid, *QUICK)
     watcher.until_server(kind="llama-cpp-python", phase="loading")
     server = watcher.until_server(phase="idle", address=f"127.0.0.1:{port}", model="dense")
-    assert (server["context_tokens"], server["flags"]["--threads"]) == (1024, "1")
+    assert (server["context_tokens"], server["flags"]["--threads"]) == (4096, "1")
     assert (server["placement"]["gpu_layers"], server["placement"]["total_layers"]) == (0, 31)
 
-    with ThreadPoolExecutor() as pool:
-        answer = pool.submit(
-            httpx.post,
+    def seconds_for(prompt, reply):
+        began = time.monotonic()
+        answer = httpx.post(
             f"http://127.0.0.1:{port}/v1/completions",
-            json={"prompt": random_text(300), "max_tokens": 120},
+            json={"prompt": random_text(prompt), "max_tokens": reply},
             headers={"Authorization": "Bearer open-sesame"},
             trust_env=False,
             timeout=120,
         )
-        until_hotspot(watcher, lambda spot: "llama_cpp" in spot["library"])
-        assert answer.result().json()["usage"]["completion_tokens"] == 120
+        assert answer.json()["usage"]["completion_tokens"] == reply
+        return time.monotonic() - began
+
+    prompt = min(round(3 * 64 / seconds_for(64, 1)), 3000)
+    reply = min(round(3 * 16 / seconds_for(1, 16)), 1000)
     watcher.until_server(phase="idle")
-    assert log.read_text(errors="replace").count('HTTP/1.1"') == 1
+    start = len(watcher.frames)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(seconds_for, prompt, reply)
+        until_hotspot(watcher, lambda spot: "llama_cpp" in spot["library"])
+        answer.result()
+    watcher.until_server(phase="idle")
+    assert log.read_text(errors="replace").count('HTTP/1.1"') == 3  # this test's own
     assert "open-sesame" not in str(watcher.frames)
     if source(watcher.frames[-1], "perf")["state"] == "ok":
-        phases = [server["phase"] for frame in watcher.frames for server in frame["servers"]]
+        phases = [seen["phase"] for frame in watcher.frames[start:] for seen in frame["servers"]]
         assert "decode" in phases[phases.index("prefill") :]
 
 

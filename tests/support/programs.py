@@ -44,4 +44,8 @@ def software_gpu():
     drivers = sorted(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"))
     if not drivers:
         missing("Mesa's software Vulkan driver")
-    return {"GGML_VK_VISIBLE_DEVICES": "0", "VK_ICD_FILENAMES": os.pathsep.join(map(str, drivers))}
+    return {
+        "GGML_VK_VISIBLE_DEVICES": "0",
+        "VK_ICD_FILENAMES": os.pathsep.join(map(str, drivers)),
+        "MESA_SHADER_CACHE_DIR": str(TOOLS / "shaders"),  # each build takes 10 s to compile them
+    }
