@@ -98,7 +98,7 @@ class Evidence:
         A phase guessed from the GPU's meters must not be used to judge those meters.
         """
         phased = busy and phase_is_independent and moment.phase in ("prefill", "decode")
-        working = phased or (not self._is_lookalike(moment) and busy)
+        working = phased or (not self._is_not_inference(moment) and busy)
         if working:
             self.work.add(moment)
             self.unbroken_s = moment.duration_s + (0 if self._resting else self.unbroken_s)
@@ -110,7 +110,7 @@ class Evidence:
     def of(self, phase: WorkPhase) -> Window:
         return self.prefill if phase == "prefill" else self.decode
 
-    def _is_lookalike(self, moment: Moment) -> bool:
+    def _is_not_inference(self, moment: Moment) -> bool:
         gpus = list(moment.gpus.values())
         if self.phased or not gpus:
             return False

@@ -1,5 +1,6 @@
 """Says what a server is doing and how fast, from the best source that it offers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from spilltop.diagnosis.activity.state import Activity
 from spilltop.diagnosis.activity.timeline import PhaseTimeline
 from spilltop.diagnosis.frame.cpu import CpuUse
 from spilltop.diagnosis.frame.phase import Phase
-from spilltop.diagnosis.requests.request import TrackedRequest
+from spilltop.diagnosis.requests.polled import PolledRequest
 from spilltop.diagnosis.requests.tracker import RequestTracker
 from spilltop.probes.readings.api import Api, Poll
 from spilltop.probes.readings.gpu import Gpu
@@ -21,6 +22,8 @@ HELD_POLL_TOKENS = 3
 STALLED_AFTER_S = 3.0
 STALLED_CPUS = 0.02
 STALE_SPEED_S = 3.0
+# A poll can fall between two requests, and the next comes only once the server has stirred again.
+BETWEEN_REQUESTS_S = 0.5
 
 
 class PhaseDetector:
@@ -32,6 +35,9 @@ class PhaseDetector:
         self._writes = WrittenTokens()
         self._has_batch_kernels = False
         self._stirred_at = now
+        self._changed_at = -math.inf
+        """When a poll last found the slots changed."""
+        self._loads_on_demand = False
         self._held_phases: dict[float, Phase] = {}
         """What the poll sent at that time was judged to wait behind."""
 
@@ -39,35 +45,42 @@ class PhaseDetector:
         self, sample: Sample, server: Server, cpu: CpuUse, gpus: Sequence[Gpu], interval_s: float
     ) -> Activity:
         now, api = sample.taken_at, server.api or Api("ready")
-        clock_offset_s = sample.wall_time - now
+        self.tracker.follow(server, sample.wall_time - now)
         for poll in api.polls:
-            self._read_poll(poll, clock_offset_s)
-        for logged in server.log.requests if server.log else ():
-            self.tracker.read_log(logged, now, clock_offset_s)
+            self._read_poll(poll)
+        self.tracker.read_log(server.log.requests if server.log else (), now)
         if api.state != "ready" and self.poll:  # no poll will tell how those requests end
             self.poll, self._totals = None, TotalsPhase()
-            self.tracker.finish_all_but(())
+            self.tracker.finish_all_but((), now)
         busy = is_busy(server, cpu, gpus)
         if busy is not False or (cpu.cpus_used or 0) >= STALLED_CPUS:
             self._stirred_at = now
 
         if activity := _lifecycle(server, api, busy):
             self.timeline.mark(now - interval_s, activity.phase)
+            self._loads_on_demand |= activity.phase == "sleeping" or bool(server.launch.manager_pid)
+            if activity.phase == "loading" and self._loads_on_demand:
+                self.tracker.note_load(self.timeline.since or now, now)
         elif api.pollable and api.state == "ready":
             activity = self._reported(api, busy, now)
         else:
             activity = self._inferred(server, gpus, busy, now)
             self.timeline.mark(now - interval_s, activity.phase)
-        return activity
+        if activity.source == "metrics":
+            return activity
+        return replace(activity, ended_prefill_tokens_per_s=self.tracker.prefill_tokens_per_s)
 
-    def _read_poll(self, poll: Poll, clock_offset_s: float) -> None:
+    def _read_poll(self, poll: Poll) -> None:
         if self._is_held(poll.answered_at - poll.asked_at):
             self.timeline.mark(poll.asked_at, self._held_phases.get(poll.asked_at, "prefill"))
-        self.tracker.read_poll(poll, clock_offset_s)
+        self.tracker.read_poll(poll)
+        if self.poll and poll.slots != self.poll.slots:
+            self._changed_at = poll.answered_at
         self.poll = poll
         if poll.totals:
             self._totals.add(poll.answered_at, poll.totals)
-        self.timeline.mark(poll.answered_at, self._last_answer(poll.answered_at).phase)
+        phase = self._totals.activity().phase if poll.slots is None else self._slots_phase()
+        self.timeline.mark(poll.answered_at, phase)
 
     def _reported(self, api: Api, busy: bool | None, now: float) -> Activity:
         activity = self._last_answer(now)
@@ -78,6 +91,10 @@ class PhaseDetector:
         elif busy and self.poll is None:  # it was at work when we came, and has yet to answer
             activity = Activity("unknown", busy=True)
             self.timeline.mark(now, "unknown")
+        elif not activity.busy and busy and now - self._changed_at < BETWEEN_REQUESTS_S:
+            requests = self.tracker.requests
+            embeds = bool(requests) and requests[-1].budget_s.decode == 0
+            return Activity("prefill" if embeds else "decode", activity.source, busy=True)
         elif not activity.busy and api.pending_at is None:
             self.timeline.mark(now, "idle")
         still = now - self._stirred_at >= STALLED_AFTER_S and not activity.decode_tokens_per_s
@@ -87,13 +104,13 @@ class PhaseDetector:
         return activity
 
     def _is_held(self, waited_s: float) -> bool:
-        intervals = [flight.token_interval_s or 0 for flight in self.tracker.active]
+        intervals = [t.polled.token_interval_s or 0 for t in self.tracker.active if t.polled]
         return waited_s > max(HELD_POLL_S, HELD_POLL_TOKENS * max(intervals, default=0))
 
     def _behind_held_poll(self, last: Activity, api: Api, now: float) -> Activity:
         if self.poll and any(slot.prefilled_tokens is not None for slot in self.poll.slots or ()):
             return last  # this build answers during a batch, so the delay says nothing
-        decoding = [flight for flight in self.tracker.active if flight.decoding]
+        decoding = self._decoding()
         # A new prefill beside the decodes needs one more client; one that follows them does not.
         beside = last.phase == "mixed" or (
             len(decoding) < (api.props.slots or 1) and (api.clients or 0) > len(decoding)
@@ -109,14 +126,49 @@ class PhaseDetector:
         if self.poll is None:
             return Activity("idle", "process")  # polls begin only once the process stirs
         if self.poll.slots is not None:
-            return _from_slots(self.tracker.active, now)
+            return self._from_slots(now)
         return self._totals.activity()
+
+    def _decoding(self) -> list[PolledRequest]:
+        return [t.polled for t in self.tracker.active if t.polled and t.polled.decoding]
+
+    def _slots_phase(self) -> Phase:
+        active, decoding = len(self.tracker.active), len(self._decoding())
+        if decoding:
+            return "decode" if decoding == active else "mixed"
+        return "prefill" if active else "idle"
+
+    def _from_slots(self, now: float) -> Activity:
+        phase, decoding = self._slots_phase(), self._decoding()
+        speeds = [
+            speed
+            for polled in decoding
+            if (speed := polled.live_tokens_per_s)
+            and now - polled.counts[-1][0] <= max(STALE_SPEED_S, HELD_POLL_TOKENS / speed)
+        ]
+        decode_speed = round(sum(speeds), 2) if speeds else None
+        prefilling = [t for t in self.tracker.active if t.polled not in decoding]
+        if not prefilling:
+            return Activity(phase, "slots", phase != "idle", decode_speed)
+        summaries = [self.tracker.summary(tracked) for tracked in prefilling]
+        needed_s, elapsed_s = summaries[0].prefill_needed_s, now - prefilling[0].started_at
+        timed = any(request.prefill_tokens_per_s for request in summaries)
+        return Activity(
+            phase,
+            "slots",
+            busy=True,
+            decode_tokens_per_s=decode_speed,
+            prefill_tokens_per_s=self.tracker.prefill_tokens_per_s if timed else None,
+            prefill_progress=summaries[0].prefill_progress,
+            prefill_left_s=needed_s and round(max(needed_s - elapsed_s, 0), 1),
+            decode_held_s=_held_s(decoding, now),
+        )
 
     def _inferred(
         self, server: Server, gpus: Sequence[Gpu], busy: bool | None, now: float
     ) -> Activity:
         calls = server.process.write_calls if server.process else None
-        is_go_runner = server.launch.kind == "ollama" and not server.launch.is_llama_server
+        is_go_runner = server.launch.traits.writes_each_token and not server.launch.is_llama_server
         counted = is_go_runner and calls is not None
         if counted:
             self._writes.add(now, calls or 0)
@@ -145,34 +197,5 @@ def _lifecycle(server: Server, api: Api, busy: bool | None) -> Activity | None:
     return None
 
 
-def _from_slots(active: Sequence[TrackedRequest], now: float) -> Activity:
-    decoding = [flight for flight in active if flight.decoding]
-    prefilling = [flight for flight in active if not flight.decoding]
-    speeds = [
-        speed
-        for flight in decoding
-        if (speed := flight.live_tokens_per_s)
-        and now - flight.counts[-1][0] <= max(STALE_SPEED_S, HELD_POLL_TOKENS / speed)
-    ]
-    decode_speed = round(sum(speeds), 2) if speeds else None
-    if not prefilling:
-        return Activity("decode" if active else "idle", "slots", bool(active), decode_speed)
-    first = prefilling[0]
-    progress = first.log.prefill_progress if first.log else None
-    left_s = None
-    if progress and first.timed_prefill:
-        left_s = round(max(first.timed_prefill[1] / progress - (now - first.started_at), 0), 1)
-    return Activity(
-        "mixed" if decoding else "prefill",
-        "slots",
-        busy=True,
-        decode_tokens_per_s=decode_speed,
-        prefill_tokens_per_s=first.summary.prefill_tokens_per_s,
-        prefill_progress=progress,
-        prefill_left_s=left_s,
-        decode_held_s=_held_s(decoding, now),
-    )
-
-
-def _held_s(decoding: Sequence[TrackedRequest], now: float) -> float:
-    return max((now - flight.counts[-1][0] for flight in decoding if flight.counts), default=0.0)
+def _held_s(decoding: Sequence[PolledRequest], now: float) -> float:
+    return max((now - polled.counts[-1][0] for polled in decoding), default=0.0)

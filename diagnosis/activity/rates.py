@@ -11,6 +11,8 @@ from spilltop.probes.readings.system import Paging, Process, Resource, Stall
 LISTED_THREADS = 8
 BUSY_THREAD_SHARE = 0.2  # of the busiest thread's demand: below it are the HTTP and log threads
 
+_NOTHING_COUNTED = HardwareCounters(0, 0, 0, 0, 0)
+
 
 def rise(before: float | None, after: float | None) -> float | None:
     return None if before is None or after is None or after < before else after - before
@@ -64,6 +66,8 @@ def cpu_use(before: Server, after: Server, seconds: float) -> tuple[CpuUse, int 
     minor = rate(old.minor_faults, new.minor_faults, seconds)
     major = rate(old.major_faults, new.major_faults, seconds)
     first, last = _counters(before), _counters(after)
+    if first == last and new.cpu_s != old.cpu_s:
+        first = _NOTHING_COUNTED  # perf counts in spells, and between them their sum stands
     cycles = rise(first.cycles, last.cycles)
     use = CpuUse(
         cpus_used=rate(old.cpu_s, new.cpu_s, seconds),

@@ -19,4 +19,4 @@ class Activity:
     prefill_left_s: float | None = None
     decode_held_s: float = 0.0
     ended_prefill_tokens_per_s: float | None = None
-    """The last prefill's speed, where it is told only afterwards and for no single request."""
+    """The whole server's speed in its last prefill."""

@@ -1,6 +1,51 @@
 """One request to a server."""
 
+from typing import Literal
+
 from msgspec import Struct
+
+from spilltop.probes.readings.log import ErrorKind
+
+Outcome = Literal["running", "done", "truncated", "cancelled", "failed"]
+FailureKind = ErrorKind | Literal["refused", "reply-cut", "prompt-cut"]
+"""`refused` is a guess, made without the log: the request left its slot as it found it."""
+MissCause = Literal[
+    "prompt-changed", "evicted", "cache-too-small", "no-checkpoint", "prompt-cut", "cache-off"
+]
+
+
+class Failure(Struct, frozen=True):
+    kind: FailureKind
+    tokens: int | None = None
+    limit_tokens: int | None = None
+
+
+class RequestBudget(Struct, frozen=True):
+    """Where a request's time went, in seconds."""
+
+    queue: float | None = None
+    """At least."""
+    load: float | None = None
+    prefill_repeated: float | None = None
+    """Of tokens that the cache should have held."""
+    prefill_new: float | None = None
+    decode: float | None = None
+
+
+class CacheMiss(Struct, frozen=True):
+    cause: MissCause
+    tokens: int
+    """Computed again, though an earlier request had computed them."""
+    lost_s: float | None = None
+    proven: bool = False
+    """Whether the log gives the cause. Otherwise it follows from the requests' sizes and order."""
+    changed_at_token: int | None = None
+    """Where the prompt parts from the last turn's."""
+    evicted_by_task: int | None = None
+    evicted_by_tokens: int | None = None
+    """The length of that request's prompt."""
+    evicted_bytes: int | None = None
+    """The largest prompt that `--cache-ram` could not keep."""
 
 
 class Request(Struct, frozen=True):
@@ -19,5 +64,26 @@ class Request(Struct, frozen=True):
     first_token_s: float | None = None
     prefill_tokens_per_s: float | None = None
     decode_tokens_per_s: float | None = None
+    """Without the first token, which the prefill makes."""
     exact: bool = False
     """Whether the timings are the server's own, rather than the poll's."""
+    outcome: Outcome | None = None
+    """None if it came and went between two polls, and no log tells how."""
+    error: str | None = None
+    """`failure`, in words."""
+    failure: Failure | None = None
+    budget_s: RequestBudget = RequestBudget()
+    duration_s: float | None = None
+    """From its arrival to its end."""
+    cache_miss: CacheMiss | None = None
+    draft_accepted_share: float | None = None
+    drafted_tokens: int | None = None
+    speculative: bool | None = None
+    peak_busy_slots: int | None = None
+    """The most requests that ran at once, this one included."""
+    context_shifts: int | None = None
+    attempt: int = 1
+    """Over 1 when it sends again a prompt that was cancelled before its first token."""
+    prefill_progress: float | None = None
+    prefill_needed_s: float | None = None
+    """Of a prefill that runs, or was cancelled: the time that the whole of it takes."""

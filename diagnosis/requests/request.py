@@ -1,178 +1,276 @@
-"""One request, as the slot polls, the /metrics totals and the log each show a part of it."""
+"""One request, put together from the log, the /metrics totals and the polls, in that order."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from spilltop.diagnosis.activity.rates import ratio, rise
-from spilltop.diagnosis.frame.request import Request
-from spilltop.probes.readings.api import Slot
+from spilltop.diagnosis.activity.rates import ratio
+from spilltop.diagnosis.frame.request import Request, RequestBudget
+from spilltop.diagnosis.requests.outcome import End, describe, logged_end, polled_end
+from spilltop.diagnosis.requests.polled import STEP_ERROR_S, PolledRequest
+from spilltop.diagnosis.requests.prefill import PrefillCourse, Span, prompt_length
+from spilltop.diagnosis.requests.setup import Setup
 from spilltop.probes.readings.log import LoggedRequest
 
-# A count can be one token off, so a live speed spans enough tokens to make that 2.5%.
-SPEED_SPAN_S = 2.0
-SPEED_SPAN_TOKENS = 40
-LONGEST_SPEED_SPAN_S = 6.0
+TIMED_OVER_ERROR = 4  # a prefill that the polls timed has a speed if it outlasts their error so
 
 
 @dataclass
 class TrackedRequest:
     task: int
     started_at: float
-    start_time: float
-    seen_from_start: bool = True
-    slot: Slot | None = None
-    log: LoggedRequest | None = None
-    decoding: bool = False
-    finished: bool = False
-    queued_s: float | None = None
-    counts: deque[tuple[float, int]] = field(default_factory=deque)
-    """When each recent count of decoded tokens was first seen."""
-    first_count: tuple[float, int] | None = None
-    first_step: tuple[float, int] | None = None
-    prefill_step: tuple[float, float] | None = None
-    """Tokens seen to be prefilled and the seconds they took, by the poll's clock."""
-    timed_prefill: tuple[float, float] | None = None
-    timed_decode: tuple[float, float] | None = None
-    """The same two figures, by the server's own clock."""
-    _summary: Request | None = None
+    start_error_s: float | None
+    """None if it may have begun before the watching did."""
+    log: LoggedRequest
+    logged: bool = False
+    polled: PolledRequest | None = None
+    counted_prefill: tuple[int, float] | None = None
+    counted_decode: tuple[int, float] | None = None
+    """Tokens and seconds, from a step of the totals."""
+    load_s: float = 0.0
+    ended_by: float | None = None
+    _timed: PrefillCourse = field(default_factory=PrefillCourse)
+    _positions: PrefillCourse = field(default_factory=lambda: PrefillCourse(STEP_ERROR_S))
+    """Of builds that log each batch without its time, by when the line was read."""
+    _shares: dict[float, int] = field(default_factory=dict)
+    """The tokens that were prefilled at each logged share of the prompt."""
 
-    def observe(self, slot: Slot, previous: Slot | None, now: float) -> None:
-        earlier = self.slot
-        if not slot.busy and slot.prefilled_tokens == 0:
-            slot = _before_reset(slot, earlier)
-        count = slot.decoded_tokens or 0
-        if earlier is None:
-            # A reused slot shows its last request's count until the first new token.
-            left_over = previous is not None and previous.decoded_tokens == count
-            self.decoding = count > 0 and (
-                slot.prefilled_tokens is not None
-                or (slot.has_next_token is not False and not left_over)
-            )
-        elif count != (earlier.decoded_tokens or 0):
-            self.decoding = count > 0
-        elif len(self.counts) == 1 and slot.prefilled_tokens is None and slot.busy:
-            self.decoding = False  # these builds answer between batches, so a live count moves
-        if not slot.busy:
-            self.decoding = count > 0
-        if not self.decoding or (self.counts and count < self.counts[-1][1]):
-            self.counts.clear()
-            self.first_count = None
-        if self.decoding and slot.busy:
-            self._count(count, now)
-        if earlier and slot.prefilled_tokens and slot.prefilled_tokens != earlier.prefilled_tokens:
-            self._step(slot.prefilled_tokens, now, from_zero=earlier.prefilled_tokens == 0)
-        self.slot, self.finished, self._summary = slot, not slot.busy or self._logged_end, None
-
-    def amend(self, **changes: object) -> None:
-        vars(self).update(changes, _summary=None)
-
-    def read_log(self, log: LoggedRequest) -> None:
-        self.amend(log=log, finished=self.finished or log.finished)
-        if log.prefilled_tokens and log.prefill_s:
-            self.timed_prefill = (log.prefilled_tokens, log.prefill_s)
-        if log.decoded_tokens and log.decode_s:
-            self.timed_decode = (log.decoded_tokens, log.decode_s)
-
-    @property
-    def _logged_end(self) -> bool:
-        return self.log is not None and self.log.finished
-
-    @property
-    def live_tokens_per_s(self) -> float | None:
-        return _speed(self.counts[0], self.counts[-1]) if self.counts else None
-
-    @property
-    def token_interval_s(self) -> float | None:
-        """Of the latest tokens."""
-        speed = _speed(self.counts[-2], self.counts[-1]) if len(self.counts) > 1 else None
-        return 1 / speed if speed else None
-
-    @property
-    def summary(self) -> Request:
-        self._summary = self._summary or self._summarise()
-        return self._summary
-
-    def _step(self, prefilled_tokens: int, now: float, *, from_zero: bool) -> None:
-        """A GPU's batch counts as done once it is sent off, so steps time better than the start."""
-        if self.first_step:
-            at, tokens = self.first_step
-            self.prefill_step = (max(prefilled_tokens - tokens, 0), now - at)
+    def read_log(self, log: LoggedRequest, now: float) -> None:
+        self.log, self.logged = log, True
+        if log.finished and self.ended_by is None:
+            self.ended_by = now
+        if log.prefilled_tokens is None or self._prefill_is_logged:
             return
-        self.first_step = (now, prefilled_tokens)
-        if from_zero and self.seen_from_start:
-            self.prefill_step = (prefilled_tokens, now - self.started_at)
+        if log.prefill_s is None:
+            self._positions.add(log.prefilled_tokens, now)
+            return
+        self._timed.add(0, 0.0)
+        self._timed.add(log.prefilled_tokens, log.prefill_s)
+        self._shares[round(log.prefill_progress or 0, 2)] = log.prefilled_tokens
 
-    def _count(self, count: int, now: float) -> None:
-        if not self.counts or count > self.counts[-1][1]:
-            self.counts.append((now, count))
-        self.first_count = self.first_count or (now, count)
-        while len(self.counts) > 2:
-            span_s, tokens = now - self.counts[1][0], count - self.counts[1][1]
-            if span_s < SPEED_SPAN_S or (
-                tokens < SPEED_SPAN_TOKENS and span_s < LONGEST_SPEED_SPAN_S
-            ):
-                break
-            self.counts.popleft()
+    @property
+    def finished(self) -> bool:
+        return self.log.finished or bool(self.polled and self.polled.ended_at is not None)
 
-    def _summarise(self) -> Request:
-        slot, log = self.slot or Slot(0), self.log or LoggedRequest(self.task)
-        polled_speed = first_token_s = None
-        if self.first_count:
-            polled_speed = _speed(self.first_count, self.counts[-1])
-            at, count = self.first_count
-            if self.seen_from_start and (count == 1 or polled_speed):
-                first_token_s = max(at - (count - 1) / (polled_speed or 1) - self.started_at, 0)
-        prefill = self.timed_prefill or self.prefill_step
-        prefill_is_over = self.decoding or self.finished
-        if prefill_is_over and self.timed_prefill:
-            first_token_s = self.timed_prefill[1]
-        elif first_token_s and slot.prefilled_tokens:
-            prefill = (slot.prefilled_tokens, first_token_s)
-        prefilled = _first(slot.prefilled_tokens, prefill and round(prefill[0]))
-        cached = _first(slot.cached_tokens, log.cached_tokens)
-        prompt = log.prompt_tokens
-        if prompt is None and prefill_is_over and prefilled is not None and cached is not None:
-            prompt = prefilled + cached
-        polled_tokens = slot.decoded_tokens if self.decoding else None
-        decoded = _first(self.timed_decode and round(self.timed_decode[0]), polled_tokens)
+    @property
+    def decoding(self) -> bool:
+        """Whether it has made a token."""
+        return bool(self._decoded_tokens())
+
+    def prefill_span(self) -> Span | None:
+        """None unless it can be placed in time, beside the other slots' prefills."""
+        log, prefill = self.log, self._prefill()
+        if prefill is None:
+            return None
+        tokens, seconds = prefill
+        if (held_s := self._stamped_s()) is not None and not log.cancelled:
+            end = self.started_at + held_s - (log.decode_s or 0)
+            return Span(end - seconds, end, tokens)
+        if self.start_error_s == 0 or (self.polled and self.polled.prefill_polls):
+            return Span(self.started_at, self.started_at + seconds, tokens)
+        return None
+
+    def summarise(self, setup: Setup, clock_offset_s: float) -> Request:
+        """All that needs no other request."""
+        log, polled = self.log, self.polled
+        outcome, failure = self._end(setup)
+        prompt, cached, decoded = (
+            self._prompt_tokens(),
+            self._cached_tokens(),
+            self._decoded_tokens(),
+        )
+        prefill, decode = self._prefill(), self._decode()
+        prefilled = self._prefilled_tokens()
+        if prompt is None and prefilled is not None and cached is not None and decoded:
+            prompt = cached + prefilled
+        speed = ratio(decode[0] - 1, decode[1]) or None if decode else self._running_speed()
+        decode_s = decode[1] if decode else ratio(decoded - 1, speed) if decoded else None
+        first_token_s = self._first_token_s()
+        prefill_s = first_token_s
+        progress = needed_s = None
+        if outcome == "failed" and not decoded:  # at any point between two polls
+            prefilled = prefilled or None
+        elif outcome in ("running", "cancelled") and not decoded:
+            prefill_s, decode_s = self._held_s(), 0.0
+            progress, needed_s = self._forecast(setup, prefilled)
+        elif not decoded and (timed := self._timed_prefill()):
+            prefill_s, decode_s = timed[1], 0.0
+        elif not decoded:  # its prefill ended unseen, and any reply was shorter than a poll
+            prefilled, prefill_s = log.prefilled_tokens, self._held_s() if prefill else None
+        context = log.context_tokens or (polled and polled.context_tokens)
+        done = (cached or 0) + prefilled if progress and prefilled is not None else prompt
         return Request(
             task=self.task,
-            start_time=round(self.start_time, 3),
-            slot=self.slot.id if self.slot else log.slot,
+            start_time=round(self.started_at + clock_offset_s, 3),
+            slot=polled.slot_id if polled else log.slot,
             finished=self.finished,
             prompt_tokens=prompt,
             cached_tokens=cached,
             prefilled_tokens=prefilled,
             decoded_tokens=decoded,
-            context_used_tokens=slot.context_used_tokens or (prompt and prompt + (decoded or 0)),
-            queued_s=self.queued_s,
-            first_token_s=first_token_s and round(first_token_s, 3),
+            context_used_tokens=context or (done and done + (decoded or 0)),
+            first_token_s=_rounded(first_token_s),
             prefill_tokens_per_s=ratio(*prefill) if prefill else None,
-            decode_tokens_per_s=ratio(*self.timed_decode)
-            if self.timed_decode and self.timed_decode[0] > 1
-            else polled_speed,
-            exact=self.timed_decode is not None,
+            decode_tokens_per_s=speed,
+            exact=decode is not None,
+            outcome=outcome,
+            error=describe(failure) if failure else None,
+            failure=failure,
+            budget_s=RequestBudget(
+                queue=_rounded(self._waited_s(prefill_s, decode_s)),
+                load=_rounded(log.load_s or self.load_s),
+                prefill_new=_rounded(prefill_s),
+                decode=_rounded(decode_s),
+            ),
+            duration_s=_rounded(log.call_s or (self._held_s() if self.finished else None)),
+            draft_accepted_share=ratio(log.accepted_tokens, log.drafted_tokens),
+            drafted_tokens=log.drafted_tokens,
+            speculative=bool(log.drafted_tokens) or (polled.speculative if polled else None),
+            peak_busy_slots=log.peak_busy_slots or (polled.peak_busy_slots if polled else None),
+            context_shifts=log.context_shifts if self.logged else None,
+            prefill_progress=progress,
+            prefill_needed_s=needed_s,
         )
 
+    def likely_prompt_tokens(self) -> int | None:
+        """Current builds tell it only at the end, but their shares of it come near before that."""
+        if known := self._prompt_tokens():
+            return known
+        log, cached = self.log, self._cached_tokens()
+        if cached is None and log.slot_choice:
+            cached = log.shared_tokens or 0
+        if (
+            log.shared_tokens
+            and log.similarity
+            and abs(log.shared_tokens - (cached or 0)) < (0.01 * log.shared_tokens)
+        ):
+            return round(log.shared_tokens / log.similarity)
+        return prompt_length(((cached or 0) + n, share) for share, n in self._shares.items())
 
-def _before_reset(released: Slot, earlier: Slot | None) -> Slot:
-    """Current builds zero a slot's counts as they release it, all but the context."""
-    context = released.context_used_tokens
-    if earlier is None or not earlier.decoded_tokens:
-        cached = earlier.cached_tokens if earlier else None
-        return Slot(
-            released.id, task=released.task, cached_tokens=cached, context_used_tokens=context
-        )
-    since = rise(earlier.context_used_tokens, context) or 0
-    decoded = earlier.decoded_tokens + round(since)
-    return replace(earlier, busy=False, decoded_tokens=decoded, context_used_tokens=context)
+    @property
+    def _prefill_is_logged(self) -> bool:
+        return self.log.prefill_progress == 1 or self.log.decode_s is not None
+
+    def _end(self, setup: Setup) -> End:
+        if self.log.finished:
+            return logged_end(self.log, setup)
+        if not self.finished or self.polled is None:
+            return "running", None
+        return polled_end(self.polled, setup)
+
+    def _prompt_tokens(self) -> int | None:
+        if self.log.error and self.log.error.tokens:
+            return self.log.error.tokens
+        return self.log.prompt_tokens or (self.polled.prompt_tokens if self.polled else None)
+
+    def _cached_tokens(self) -> int | None:
+        if self.log.cached_tokens is None and self.polled:
+            return self.polled.cached_tokens
+        return self.log.cached_tokens
+
+    def _prefilled_tokens(self) -> int | None:
+        log, polled, cached = self.log, self.polled, self._cached_tokens()
+        if self._prefill_is_logged and log.prefilled_tokens is not None:
+            return log.prefilled_tokens
+        if self.counted_prefill:
+            return self.counted_prefill[0]
+        if self.decoding:
+            if log.prompt_tokens and cached is not None:
+                return max(log.prompt_tokens - cached, 0)
+            return polled.prefilled_tokens if polled else None
+        seen = polled.running.prefilled_tokens if polled and polled.running else None
+        counts = [count for count in (log.prefilled_tokens, seen) if count is not None]
+        return max(counts, default=None)
+
+    def _decoded_tokens(self) -> int | None:
+        log = self.log
+        if log.decoded_tokens is not None:
+            return log.decoded_tokens
+        if self.counted_decode:
+            return self.counted_decode[0]
+        if log.error and log.error.kind == "prompt-too-long":  # the slot shows its last request
+            return None
+        prompt, context = self._prompt_tokens(), log.context_tokens
+        if prompt and context and context > prompt:  # stopped early, with no timings
+            return context - prompt + 1
+        polled = self.polled.decoded_tokens if self.polled else None
+        return max(polled or 0, log.decoded_so_far or 0) or None
+
+    def _decode(self) -> tuple[int, float] | None:
+        log = self.log
+        if log.decoded_tokens and log.decode_s is not None:
+            return log.decoded_tokens, log.decode_s
+        return self.counted_decode
+
+    def _running_speed(self) -> float | None:
+        return (self.polled and self.polled.tokens_per_s) or self.log.tokens_per_s_so_far
+
+    def _timed_prefill(self) -> tuple[int, float] | None:
+        log = self.log
+        if self._prefill_is_logged and log.prefilled_tokens:
+            stamped_s = self._stamped_s() if log.decoded_tokens is None else None
+            if seconds := log.prefill_s or stamped_s:
+                return log.prefilled_tokens, seconds
+        return self.counted_prefill
+
+    def _first_token_s(self) -> float | None:
+        if not self.decoding:
+            return None
+        if timed := self._timed_prefill():
+            return timed[1]
+        at = self.polled.first_token_at if self.polled else None
+        return None if at is None or self.start_error_s is None else max(at - self.started_at, 0)
+
+    def _prefill(self) -> tuple[int, float] | None:
+        """Tokens, and the seconds that they took."""
+        if timed := self._timed_prefill():
+            return timed
+        tokens, seconds = self._prefilled_tokens(), self._first_token_s()
+        if tokens and seconds and seconds >= TIMED_OVER_ERROR * (self.start_error_s or 0.05):
+            return tokens, seconds
+        if len(marks := self._course().marks) < 2:
+            return None
+        return marks[-1].tokens - marks[0].tokens, marks[-1].seconds - marks[0].seconds
+
+    def _course(self) -> PrefillCourse:
+        if self._timed.marks:
+            return self._timed
+        return self.polled.prefill if self.polled and self.polled.prefill.marks else self._positions
+
+    def _forecast(self, setup: Setup, prefilled: int | None) -> tuple[float | None, float | None]:
+        """The share of the prompt that is done, and the time that its whole prefill takes."""
+        prompt, cached, course = self.likely_prompt_tokens(), self._cached_tokens(), self._course()
+        if not prompt:
+            return self.log.prefill_progress, None
+        cached = (self.log.shared_tokens or 0) if cached is None else cached
+        needed_s = course.seconds_for(prompt - cached, cached, setup.half_speed_depth)
+        if needed_s is not None and course is not self._timed:
+            needed_s -= self.started_at
+        return round(min((cached + (prefilled or 0)) / prompt, 1), 3), _rounded(needed_s)
+
+    def _stamped_s(self) -> float | None:
+        began_s, ended_s = self.log.began_s, self.log.ended_s
+        return None if began_s is None or ended_s is None else max(ended_s - began_s, 0)
+
+    def _held_s(self) -> float | None:
+        """How long it had its slot, or has had it at the last poll."""
+        if (stamped_s := self._stamped_s()) is not None:
+            return stamped_s
+        if (prefill := self._timed_prefill()) and (decode := self._decode()):
+            return prefill[1] + decode[1]
+        polled = self.polled
+        if self.start_error_s is None or polled is None or polled.running is None:
+            return self.log.prefill_s
+        return max((polled.ended_at or self.ended_by or polled.seen_at) - self.started_at, 0)
+
+    def _waited_s(self, prefill_s: float | None, decode_s: float | None) -> float | None:
+        """In Ollama's daemon, or in its slot for room in a batch."""
+        whole_s = self.log.call_s or self._stamped_s()
+        if whole_s is None or prefill_s is None or decode_s is None:
+            return None
+        if not self.log.call_s and self._decode() is None:
+            return 0.0
+        load_s = (self.log.load_s or self.load_s) if self.log.call_s else 0
+        return max(whole_s - load_s - prefill_s - decode_s, 0)
 
 
-def _speed(first: tuple[float, int], last: tuple[float, int]) -> float | None:
-    return ratio(last[1] - first[1], last[0] - first[0]) if last[0] > first[0] else None
-
-
-def _first(*values: int | None) -> int | None:
-    return next((value for value in values if value is not None), None)
+def _rounded(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds, 3)

@@ -5,12 +5,22 @@ from collections.abc import Collection
 
 from spilltop.diagnosis.activity.rates import rise
 from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.requests.polled import PolledRequest
+from spilltop.diagnosis.requests.prefill import joint_tokens_per_s
 from spilltop.diagnosis.requests.request import TrackedRequest
+from spilltop.diagnosis.requests.sequence import Entry, entry_for
+from spilltop.diagnosis.requests.setup import Setup, setup_of
 from spilltop.probes.readings.api import Poll, Slot, Totals
 from spilltop.probes.readings.log import LoggedRequest
+from spilltop.probes.readings.sample import Server
 
 KEPT_REQUESTS = 20
-START_LAG_S = 0.125  # half a poll period: how long a request has run, on average, when first seen
+# An idle server is checked four times a second, so a request has run this long when first seen.
+START_LAG_S = 0.125
+LONGEST_START_LAG_S = 1.0
+LOG_LAG_S = 1.0
+RESTART_S = 15.0  # no line is read so late: the log's clock has begun again
+LOADED_FOR_S = 3.0  # a request that starts so soon after a load on demand is what caused it
 
 _NOTHING_YET = Totals(prefilled_tokens=0, prefill_s=0, decoded_tokens=0, decode_s=0)
 
@@ -18,97 +28,206 @@ _NOTHING_YET = Totals(prefilled_tokens=0, prefill_s=0, decoded_tokens=0, decode_
 class RequestTracker:
     def __init__(self, watching_since: float) -> None:
         self._watching_since = watching_since
-        self._flights: dict[int, TrackedRequest] = {}
+        self._tracked: dict[int, TrackedRequest] = {}
+        """In the order in which they began."""
+        self._entries: dict[int, Entry] = {}
+        self._changed: set[int] = set()
+        self._requests: tuple[Request, ...] = ()
+        self._prefill_tokens_per_s: float | None = None
         self._slots: dict[int, Slot] = {}
+        self._polled_at = -math.inf
         self._totals: Totals | None = None
+        self._counted: dict[int, tuple[bool, bool]] = {}
+        """Whether each request's prefill, and its decode, are in those totals."""
+        self._setup = Setup()
+        self._set_up_from: tuple[object, ...] = ()
+        self._clock_offset_s = 0.0
+        self._log_began_at = math.inf
+        """When the log's clock was 0, at the latest: no line is read before it is written."""
+        self._load: tuple[float, float] | None = None
 
     @property
     def active(self) -> list[TrackedRequest]:
-        return [f for f in self._flights.values() if f.slot and not f.finished]
+        """Those that a poll has seen at work."""
+        return [t for t in self._tracked.values() if t.polled and not t.finished]
 
     @property
     def requests(self) -> tuple[Request, ...]:
-        return tuple(f.summary for f in list(self._flights.values())[-KEPT_REQUESTS:])
+        self._refresh()
+        return self._requests
 
-    def read_poll(self, poll: Poll, clock_offset_s: float) -> None:
+    @property
+    def prefill_tokens_per_s(self) -> float | None:
+        """Of the whole server, in its latest prefill."""
+        self._refresh()
+        return self._prefill_tokens_per_s
+
+    def summary(self, tracked: TrackedRequest) -> Request:
+        self._refresh()
+        return self._entries[tracked.task].request
+
+    def follow(self, server: Server, clock_offset_s: float) -> None:
         """`clock_offset_s` turns the monotonic clock into the time of day."""
-        before = {flight.task: flight.decoding for flight in self.active}
+        self._clock_offset_s = clock_offset_s
+        source = (server.model, server.props, server.launch.flags)
+        if source != self._set_up_from:
+            self._setup, self._set_up_from = setup_of(server), source
+
+    def note_load(self, since: float, now: float) -> None:
+        """The model is being loaded for a request that has yet to show."""
+        self._load = (since, now)
+
+    def read_poll(self, poll: Poll) -> None:
         if poll.slots is not None:
-            for slot in poll.slots:
-                self._read_slot(slot, poll, clock_offset_s)
-            self.finish_all_but({slot.task for slot in poll.slots if slot.busy})
-            self._slots = {slot.id: slot for slot in poll.slots}
+            self._read_slots(poll.slots, poll)
         if poll.totals:
-            self._read_totals(poll.totals, before)
+            self._read_totals(poll.totals)
         self._forget_old()
 
-    def finish_all_but(self, tasks: Collection[int | None]) -> None:
-        for flight in self.active:
-            if flight.task not in tasks:
-                flight.amend(finished=True)
+    def finish_all_but(self, tasks: Collection[int | None], now: float) -> None:
+        for tracked in self._tracked.values():
+            if tracked.polled and tracked.polled.ended_at is None and tracked.task not in tasks:
+                tracked.polled.end(now)
+                self._changed.add(tracked.task)
 
-    def read_log(self, log: LoggedRequest, now: float, clock_offset_s: float) -> None:
-        started_by = now - (log.prefill_s or 0) - (log.decode_s or 0)
-        self._sight(log.task, started_by, clock_offset_s).read_log(log)
-        self._forget_old()
-
-    def _sight(self, task: int, started_by: float, clock_offset_s: float) -> TrackedRequest:
-        """Each source notices a request a little late, so the earliest start is the truest."""
-        flight = self._flights.setdefault(task, TrackedRequest(task, math.inf, math.inf))
-        if started_by < flight.started_at:
-            flight.amend(started_at=started_by, start_time=started_by + clock_offset_s)
-        return flight
-
-    def _read_slot(self, slot: Slot, poll: Poll, clock_offset_s: float) -> None:
-        previous = self._slots.get(slot.id)
-        if slot.task is None or slot.task < 0 or (not slot.busy and slot == previous):
+    def read_log(self, logs: Collection[LoggedRequest], now: float) -> None:
+        if not logs:
             return
-        unseen = slot.task not in self._flights
-        if unseen and not slot.busy and (previous is None or previous.task == slot.task):
-            return  # it ended before we came
-        flight = self._sight(slot.task, poll.asked_at - START_LAG_S, clock_offset_s)
-        if flight.slot is None:
-            flight.queued_s = self._queued_s(slot, previous)
-            flight.seen_from_start = slot.busy and flight.started_at > self._watching_since + 1
-        flight.observe(slot, previous, poll.answered_at)
+        for log in logs:
+            self._set_log_clock(log, now)
+        newly_logged = []
+        for log in logs:
+            lasted_s = log.call_s or (log.prefill_s or 0) + (log.decode_s or 0)
+            tracked = self._sight(log.task, now - lasted_s, LOG_LAG_S)
+            if not tracked.logged:
+                newly_logged.append(log.task)
+            tracked.read_log(log, now)
+        if newly_logged:
+            self._reorder(newly_logged)
+        self._forget_old()
 
-    def _queued_s(self, slot: Slot, previous: Slot | None) -> float | None:
-        """Proof of a queue that needs no /metrics.
+    def _set_log_clock(self, log: LoggedRequest, now: float) -> None:
+        if log.began_s is None:
+            return
+        began_by = now - (log.ended_s or log.began_s)
+        if (seen := self._tracked.get(log.task)) and seen.polled:
+            began_by = min(began_by, seen.polled.first_seen_at - log.began_s)
+        if began_by < self._log_began_at or (
+            not seen and began_by > self._log_began_at + RESTART_S
+        ):
+            self._log_began_at = began_by
 
-        A request draws its id on arrival, from a counter that every decode step advances too. So an
-        id that trails the tokens of the request before it arrived while that one still ran.
+    def _reorder(self, newly_logged: list[int]) -> None:
+        """The log has the true order, but a poll may have seen one that it has yet to name."""
+        before, newest = list(self._tracked), max(newly_logged)
+        coming = [task for task, t in self._tracked.items() if not t.logged and task > newest]
+        for task in (*newly_logged, *coming):
+            self._tracked[task] = self._tracked.pop(task)
+        self._changed.update(
+            new for old, new in zip(before, self._tracked, strict=True) if old != new
+        )
+
+    def _sight(self, task: int, started_at: float, error_s: float) -> TrackedRequest:
+        """Each source notices a request a little late, so the earliest start is the truest."""
+        self._changed.add(task)
+        if (tracked := self._tracked.get(task)) is None:
+            tracked = TrackedRequest(task, math.inf, None, LoggedRequest(task))
+            self._tracked[task] = tracked
+            if self._load and started_at - self._load[1] <= LOADED_FOR_S:
+                tracked.load_s = self._load[1] - self._load[0]
+            self._load = None
+        if started_at < tracked.started_at and tracked.log.began_s is None:
+            watched = started_at > self._watching_since + 1
+            tracked.started_at, tracked.start_error_s = started_at, error_s if watched else None
+        return tracked
+
+    def _read_slots(self, slots: tuple[Slot, ...], poll: Poll) -> None:
+        lag_s = START_LAG_S
+        if any(slot.busy for slot in self._slots.values()):  # it began since the last poll
+            lag_s = min(max((poll.asked_at - self._polled_at) / 2, lag_s), LONGEST_START_LAG_S)
+        busy = {slot.task for slot in slots if slot.busy}
+        for slot in sorted(slots, key=lambda slot: slot.task or 0):
+            previous = self._slots.get(slot.id)
+            if slot.task is None or slot.task < 0 or (not slot.busy and slot == previous):
+                continue
+            tracked = self._tracked.get(slot.task)
+            if not (tracked or slot.busy) and (previous is None or previous.task == slot.task):
+                continue  # it ended before we came
+            if tracked is None or tracked.polled is None:
+                tracked = self._sight(slot.task, poll.asked_at - lag_s, lag_s)
+            polled = tracked.polled = tracked.polled or PolledRequest(
+                slot, previous, poll.answered_at, tracked.started_at
+            )
+            polled.observe(slot, poll.answered_at)
+            if slot.busy:
+                polled.peak_busy_slots = max(polled.peak_busy_slots, len(busy))
+            self._changed.add(slot.task)
+            last = self._tracked.get(polled.before.task or 0) if polled.before else None
+            if last and last.polled and last is not tracked and polled.cached_tokens:
+                last.polled.continued_from(polled.cached_tokens, polled.first_seen_at)
+                self._changed.add(last.task)
+        self.finish_all_but(busy, poll.answered_at)
+        self._slots, self._polled_at = {slot.id: slot for slot in slots}, poll.answered_at
+
+    def _read_totals(self, totals: Totals) -> None:
+        """Totals step when a prefill or a request ends. If just one did, the step is its own.
+
+        Whole requests can come and go between two polls, so the tokens must add up to show that.
         """
-        if previous is None or previous.task is None or slot.task is None or previous.speculative:
-            return None
-        ahead = self._flights.get(previous.task)
-        if ahead is None or not previous.busy or not (speed := ahead.summary.decode_tokens_per_s):
-            return None
-        steps_waited = (previous.decoded_tokens or 0) - max(slot.task - previous.task, 0)
-        return round(steps_waited / speed, 1) if steps_waited > 0 else None
-
-    def _read_totals(self, totals: Totals, was_decoding: dict[int, bool]) -> None:
-        """Totals step when a prefill or a request ends. If just one did, the step is its own."""
         old = self._totals or (_NOTHING_YET if totals.decoded_tokens == 0 else None)
-        self._totals = totals
+        polled = [(t, t.polled) for t in self._tracked.values() if t.polled]
+        was, self._totals = self._counted, totals
+        self._counted = {
+            t.task: (p.decoding or p.ended_at is not None, p.ended_at is not None)
+            for t, p in polled
+        }
         if old is None:
             return
-        tasks = was_decoding.keys() | {flight.task for flight in self.active}
-        flights = [self._flights[task] for task in tasks]
-        prefilled = [
-            f for f in flights if (f.decoding or f.finished) and not was_decoding.get(f.task)
-        ]
-        ended = [flight for flight in flights if flight.finished]
+        prefilled, ended = (
+            [
+                (t, p)
+                for t, p in polled
+                if self._counted[t.task][part] and not was.get(t.task, (False, False))[part]
+            ]
+            for part in (0, 1)
+        )
+        decoded = rise(old.decoded_tokens, totals.decoded_tokens)
+        adds_up = decoded == sum(p.decoded_tokens or math.nan for _, p in ended)
+        if adds_up and len(ended) == 1 and (seconds := rise(old.decode_s, totals.decode_s)):
+            ended[0][0].counted_decode = (round(decoded or 0), seconds)
+            self._changed.add(ended[0][0].task)
         tokens = rise(old.prefilled_tokens, totals.prefilled_tokens)
         seconds = rise(old.prefill_s, totals.prefill_s)
-        slot = prefilled[0].slot if len(prefilled) == 1 else None
-        if slot and tokens and seconds and slot.prefilled_tokens in (None, tokens):
-            prefilled[0].amend(timed_prefill=(tokens, seconds))
-        tokens = rise(old.decoded_tokens, totals.decoded_tokens)
-        seconds = rise(old.decode_s, totals.decode_s)
-        if len(ended) == 1 and tokens and seconds:
-            ended[0].amend(timed_decode=(tokens, seconds))
+        if len(prefilled) == 1 and tokens and seconds:
+            tracked, seen = prefilled[0]
+            if seen.prefilled_tokens == tokens or (seen.prefilled_tokens is None and adds_up):
+                tracked.counted_prefill = (round(tokens), seconds)
+                self._changed.add(tracked.task)
+
+    def _refresh(self) -> None:
+        """A request's summary rests on those before it, so a change reaches all after it."""
+        if not self._changed:
+            return
+        entries: list[Entry] = []
+        stale = False
+        for task, tracked in self._tracked.items():
+            if stale := stale or task in self._changed:
+                if (began_s := tracked.log.began_s) is not None:
+                    tracked.started_at, tracked.start_error_s = self._log_began_at + began_s, 0
+                entries.append(entry_for(tracked, entries, self._setup, self._clock_offset_s))
+            else:
+                entries.append(self._entries[task])
+        self._entries, self._changed = dict(zip(self._tracked, entries, strict=True)), set()
+        self._requests = tuple(entry.request for entry in entries[-KEPT_REQUESTS:])
+        timed = [e.request for e in entries if e.request.prefill_tokens_per_s]
+        if timed and timed[-1].peak_busy_slots in (None, 1):
+            self._prefill_tokens_per_s = timed[-1].prefill_tokens_per_s
+        elif timed:
+            spans = (tracked.prefill_span() for tracked in self._tracked.values())
+            joint = joint_tokens_per_s(span for span in spans if span)
+            self._prefill_tokens_per_s = joint or timed[-1].prefill_tokens_per_s
 
     def _forget_old(self) -> None:
-        done = [task for task, f in self._flights.items() if f.finished or f.slot is None]
+        done = [task for task, t in self._tracked.items() if t.finished or t.polled is None]
         for task in done[:-KEPT_REQUESTS]:
-            del self._flights[task]
+            del self._tracked[task]

@@ -9,9 +9,10 @@ from pathlib import Path
 from spilltop.probes.logs.feed import Feed
 from spilltop.probes.logs.origin import open_feed, port_of
 from spilltop.probes.logs.parser import LogParser
-from spilltop.probes.readings.log import Load, Log, LoggedRequest
+from spilltop.probes.readings.log import Ending, Load, Log, LoggedRequest
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.runtime.background import drain
+from spilltop.probes.runtime.budget import Allowance
 from spilltop.probes.runtime.privilege import rerun_as_root
 from spilltop.probes.runtime.unavailable import Unavailable
 
@@ -27,10 +28,14 @@ _CLOSING_S = 0.3
 class LogProbe:
     """Reads `path` if one is given, and otherwise finds where the process's output goes."""
 
-    def __init__(self, pid: int | None, path: Path | None) -> None:
+    def __init__(
+        self, pid: int | None, path: Path | None, allowance: Allowance | None = None
+    ) -> None:
+        self._allowance = allowance or Allowance()
         self._pid = pid
         self._path = path
         self._load: Load | None = None
+        self._ending: Ending | None = None
         self._requests: deque[LoggedRequest] = deque(maxlen=_MOST_UNREAD_REQUESTS)
         self._status = SourceStatus("log", "waiting", "looking for it", pid=pid)
         self._polled_at = time.monotonic()
@@ -43,7 +48,7 @@ class LogProbe:
         if self._load is None:
             return None
         newest = {request.task: request for request in drain(self._requests)}
-        return Log(self._load, tuple(newest.values()))
+        return Log(self._load, tuple(newest.values()), self._ending)
 
     def status(self) -> SourceStatus:
         if self._status.state == "ok" and time.monotonic() - self._polled_at > STALE_AFTER_S:
@@ -51,6 +56,7 @@ class LogProbe:
         return self._status
 
     def close(self) -> None:
+        """Reads to the end first, so that one more `read` gives a dead server's last words."""
         self._closed.set()
         self._thread.join(_CLOSING_S)
 
@@ -73,7 +79,9 @@ class LogProbe:
         parser.take_requests()  # they are history
         self._publish(parser)
         self._status = SourceStatus("log", "ok", feed.description, pid=self._pid)
-        while not self._closed.wait(POLL_EVERY_S):
+        closed = False
+        while not closed:
+            closed = self._closed.wait(self._allowance.rest_s(POLL_EVERY_S))
             if text := feed.news():
                 parser.feed(text)
                 self._publish(parser)
@@ -82,6 +90,7 @@ class LogProbe:
     def _publish(self, parser: LogParser) -> None:
         self._polled_at = time.monotonic()
         self._requests.extend(parser.take_requests())
+        self._ending = parser.ending()
         if (load := parser.load()) != self._load:
             self._load = load
 

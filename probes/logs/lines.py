@@ -25,6 +25,10 @@ _STAMPED = re.compile(
     """,
     re.VERBOSE,
 )
+_CLOCK = re.compile(
+    r'(?<![\d.])(\d{1,9})\.(\d\d)\.(\d{3})\.(\d{3})\b|^\{"type":"log","time":(\d{1,18}),'
+)
+COUNT = r"(\d{1,9})\b"
 DECIMAL = r"\d{1,12}(?:[.,]\d{1,9})?"
 
 
@@ -53,6 +57,15 @@ def unwrap(line: str) -> tuple[int | None, list[str]]:
     if record.log:
         return unwrap(record.log)
     return port, [_STAMPED.sub("", part, count=1).strip() for part in record.msg.splitlines()]
+
+
+def clock_s(line: str) -> float | None:
+    """How long llama.cpp had run when it wrote the line, if it says."""
+    if not (found := _CLOCK.search(_COLOUR.sub("", line))):
+        return None
+    if found[5]:
+        return int(found[5]) / 1e6
+    return 60 * int(found[1]) + int(found[2] + found[3] + found[4]) / 1e6
 
 
 def to_float(decimal: str) -> float:

@@ -2,18 +2,23 @@
 
 import re
 
+from spilltop.probes.logs.failures import EndingFacts
 from spilltop.probes.logs.lines import unwrap
 from spilltop.probes.logs.load_facts import LoadFacts
 from spilltop.probes.logs.request_facts import RequestFacts
-from spilltop.probes.readings.log import Load, LoggedRequest
+from spilltop.probes.readings.log import Ending, Load, LoggedRequest
 
 # The first or last words of a run, and a shell's echo of the command that starts one.
 _BETWEEN_RUNS = re.compile(
     r"build: \d+ \(|\w+: (build \d+ \(|verbosity = )|initializing \.\.\.|ggml_cuda_init: "
     r"|warning: (no usable GPU|not compiled with GPU)|(\S+ )?cleaning up before exit"
+    r"|INFO \[ *main\] build info "
     r"|[^\"']{0,200}\bllama-server +-\w"
 )
-_LISTENING = re.compile(r"(?:main: )?(?:server is )?listening on https?://\S+:(\d{1,5})\b")
+_LISTENING = re.compile(
+    r"(?:(?:main: )?(?:server is )?listening on https?://\S+:"
+    r'|INFO \[ *main\] HTTP server listening .*\bport=")(\d{1,5})\b'
+)
 _OLLAMA_STARTS_RUNNER = re.compile(r'msg="starting [\w -]+" cmd=".*--model .*--port (\d{1,5})\b')
 _OLLAMA_FINDS_DEVICE = re.compile(r'msg="inference compute" .*\blibrary=(\w+)')
 _OLLAMA_HAS_SEVERAL = re.compile(r'msg="loaded runners" count=(?!1$)\d')
@@ -28,6 +33,7 @@ class LogParser:
         self._port = port
         self._run = LoadFacts()
         self._requests = RequestFacts()
+        self._ending = EndingFacts()
         self._our_run: LoadFacts | None = None
         """The latest that named our port."""
         self._foreign = False
@@ -48,13 +54,18 @@ class LogParser:
             elif self._behind_router or (port is not None and self._port is not None):
                 continue
             for message in messages:
-                if not self._requests.add(message):
+                if not self._requests.add(message, line):
                     self._follow_runs(message)
+                    self._ending.add(message)
                     self._run.add(message)
 
     def load(self) -> Load:
         run = self._our_run if self._foreign else self._run
         return run.load() if run else Load()
+
+    def ending(self) -> Ending | None:
+        """Why the latest run stopped, from its last words until the next run begins."""
+        return None if self._foreign or self._shared else self._ending.ending
 
     def take_requests(self) -> list[LoggedRequest]:
         """Those that the log has added to since the last call."""
@@ -63,8 +74,9 @@ class LogParser:
 
     def _follow_runs(self, message: str) -> None:
         if found := _OLLAMA_STARTS_RUNNER.match(message):
-            self._under_ollama = True
+            self._under_ollama, self._ending = True, EndingFacts()
             self._begin_run()
+            self._requests = RequestFacts(runner_is_silent="llama-server --" not in message)
             self._name_port(int(found[1]))
             if self._ollama_lacks_gpu:
                 self._run.notice("no-gpu-found")
@@ -75,10 +87,13 @@ class LogParser:
         elif self._under_ollama:
             return  # only Ollama's own lines divide its runners
         elif found := _LISTENING.match(message):
-            self._served = True
+            self._served, self._ending = True, EndingFacts()
             self._name_port(int(found[1]))
-        elif _BETWEEN_RUNS.match(message) and (self._served or self._run.has_weights):
-            self._begin_run()
+        elif _BETWEEN_RUNS.match(message):
+            if self._served or self._run.has_weights:
+                self._begin_run()
+            if "cleaning up" not in message:
+                self._ending = EndingFacts()
 
     def _begin_run(self) -> None:
         self._run, self._requests = LoadFacts(), RequestFacts()

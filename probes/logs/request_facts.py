@@ -1,101 +1,184 @@
-"""What llama-server logs about each request."""
+"""What llama-server, and Ollama around it, log about each request."""
 
 import re
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from spilltop.probes.logs.lines import DECIMAL, to_float
-from spilltop.probes.readings.log import LoggedRequest
+from spilltop.probes.logs.failures import error_of
+from spilltop.probes.logs.lines import COUNT, DECIMAL, clock_s, to_float
+from spilltop.probes.logs.slot_lines import DRAFTS, TIMING, updated, with_prompt_size
+from spilltop.probes.readings.log import LoggedError, LoggedRequest
 
 MOST_REQUESTS = 512
-"""Remembered at once. Each slot has one in flight."""
+"""Remembered at once. Each slot has one running."""
 
-_COUNT = r"(\d{1,9})\b"
-_SLOT = re.compile(rf"slot +\S+: id +{_COUNT} \| task {_COUNT} \| *(.*)")
-_PROMPT = re.compile(rf"new prompt, .*(?:n_prompt_tokens|task\.n_tokens) = {_COUNT}")
-# Logged before each batch. The "progress" line of old builds counts a batch that has yet to run.
-_POSITION = re.compile(rf"(?:kv cache rm|(?:cached )?n_tokens = \d+, memory_seq_rm) \[{_COUNT}")
-_PROGRESS = re.compile(
-    rf"prompt processing, n_tokens = +{_COUNT}, progress = ({DECIMAL}), t = +({DECIMAL}) s"
+_SLOT = re.compile(rf"slot +\S+: id +{COUNT} \| task (?:{COUNT}|-1) \| *(.*)")
+_KEYED_SLOT = re.compile(rf"[A-Z]+ \[ *\w+\] +(.* id_slot={COUNT} id_task={COUNT}.*)")
+_CHOICE = re.compile(
+    r"selected slot by (?:(LRU)|(id)|LCP similarity, (?:f_)?sim_best = "
+    rf"({DECIMAL})(?:.*f_keep = ({DECIMAL}))?)"
 )
-_TIMING = re.compile(rf"(prompt )?eval time = +({DECIMAL}) ms / +{_COUNT} tokens")
-_RELEASE = re.compile(rf"stop processing: (?:n_past|n_tokens) = {_COUNT}, truncated = (\d)")
+_ERROR = re.compile(rf"task id = {COUNT}, error: (.*)")
+_CANCEL = re.compile(rf"cancel task, id_task = {COUNT}")
+_EVICTION = re.compile(
+    rf"- (?:.* removing oldest entry \(size =|prompt state size) ({DECIMAL}) MiB"
+)
+_PURGE = re.compile(r"purging slot \d")
+_OLLAMA_CUTS = re.compile(rf'msg="truncating input prompt" .*\bprompt={COUNT} .*\bnew={COUNT}')
+_OLLAMA_LOADED = re.compile(rf'msg="llama[ -]\w+ started in ({DECIMAL}) seconds')
+_OLLAMA_CALL = re.compile(
+    r"\[GIN\] [^|]+\| (\d{3}) \| *(\S+) \|[^|]+\| POST +"
+    r'"/(?:api/(?:chat|generate|embed\w*)|v1/(?:\w+/)?(?:completions|embeddings|responses|messages))'
+    r'["?]'
+)
+_GO_DURATION = re.compile(rf"({DECIMAL})(h|ms|m|s|µs|ns)")
+_UNIT_S = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
+_CLIENT_LEFT = 499
+_NOTHING_YET = LoggedRequest(-1)
 
 
 class RequestFacts:
-    def __init__(self) -> None:
+    def __init__(self, *, runner_is_silent: bool = False) -> None:
+        """Ollama's own runner logs no requests, so the daemon's calls stand for them."""
+        self._runner_is_silent = runner_is_silent
         self._requests: dict[int, LoggedRequest] = {}
-        self._taken: dict[int, LoggedRequest] = {}
-        self._final_context: dict[int, int] = {}
+        self._changed: set[int] = set()
+        self._coming = _NOTHING_YET
+        """What is logged of a request before any line names it."""
+        self._latest_in_slot: dict[int, int] = {}
         self._last_task: int | None = None
-
-    def add(self, message: str) -> bool:
-        """Whether the message was one about a request."""
-        if found := _SLOT.match(message):
-            slot, task, message = int(found[1]), int(found[2]), found[3]
-            request = self._requests.get(task) or LoggedRequest(task, slot)
-        elif self._last_task is not None and _TIMING.match(message):  # on lines of their own
-            request = self._requests[self._last_task]
-        else:
-            return False
-        self._last_task = request.task
-        self._requests[request.task] = self._with_prompt_size(self._updated(request, message))
-        if len(self._requests) > MOST_REQUESTS:
-            oldest = next(iter(self._requests))
-            for table in (self._requests, self._taken, self._final_context):
-                table.pop(oldest, None)
-        return True
-
-    def take_changed(self) -> list[LoggedRequest]:
-        changed = [r for task, r in self._requests.items() if r != self._taken.get(task)]
-        self._taken = dict(self._requests)
-        return changed
-
-    def _updated(self, request: LoggedRequest, message: str) -> LoggedRequest:
-        if found := _TIMING.match(message):
-            seconds, tokens = to_float(found[2]) / 1000, int(found[3])
-            if not found[1]:
-                return replace(request, decoded_tokens=tokens, decode_s=seconds)
-            return replace(
-                request, prefilled_tokens=tokens, prefill_s=seconds, prefill_progress=1.0
-            )
-        if found := _RELEASE.match(message):
-            if found[2] == "0":
-                self._final_context[request.task] = int(found[1])
-            return replace(request, finished=True)
-        if found := _PROMPT.match(message):
-            return replace(request, prompt_tokens=int(found[1]))
-        if found := _PROGRESS.match(message):
-            return replace(
-                request,
-                prefilled_tokens=int(found[1]),
-                prefill_progress=min(to_float(found[2]), 1.0),
-                prefill_s=to_float(found[3]),
-            )
-        if (found := _POSITION.match(message)) and request.prompt_tokens:
-            return _at_position(request, min(int(found[1]), request.prompt_tokens))
-        return request
-
-    def _with_prompt_size(self, request: LoggedRequest) -> LoggedRequest:
-        """Newer builds leave it out by default, but the context that remains gives it away."""
-        context = self._final_context.get(request.task)
-        if request.prompt_tokens or not (context and request.decoded_tokens):
-            return request
-        prompt = context - (request.decoded_tokens - 1)  # the last token is never fed back
-        if request.prefilled_tokens is None or prompt < request.prefilled_tokens:
-            return request
-        return replace(
-            request, prompt_tokens=prompt, cached_tokens=prompt - request.prefilled_tokens
+        self._last_ended: int | None = None
+        self._readers: tuple[tuple[re.Pattern[str], Callable[[re.Match[str]], None]], ...] = (
+            (TIMING, self._continue),
+            (DRAFTS, self._continue),
+            (_ERROR, self._fail),
+            (_CANCEL, self._cancel),
+            (_EVICTION, self._evict),
+            (_PURGE, self._purge),
+            (_OLLAMA_CUTS, self._cut),
+            (_OLLAMA_LOADED, self._loaded),
+            (_OLLAMA_CALL, self._call),
         )
 
+    def add(self, message: str, line: str) -> bool:
+        """Whether the message was one about a request. `line` is the whole, with its time stamp."""
+        if found := _SLOT.match(message):
+            if found[2]:
+                self._in_slot(int(found[1]), int(found[2]), found[3], line)
+            elif choice := _CHOICE.match(found[3]):
+                self._choose(int(found[1]), choice)
+            return True
+        if found := _KEYED_SLOT.match(message):  # builds of 2024, and their forks
+            self._in_slot(int(found[2]), int(found[3]), found[1], line)
+            return True
+        for pattern, read in self._readers:
+            if found := pattern.match(message):
+                read(found)
+                return True
+        return False
 
-def _at_position(request: LoggedRequest, position: int) -> LoggedRequest:
-    if request.prefill_s is not None:  # the timed lines have taken over
-        return request
-    cached = position if request.cached_tokens is None else request.cached_tokens
-    return replace(
-        request,
-        cached_tokens=cached,
-        prefilled_tokens=max(position - cached, 0),
-        prefill_progress=position / (request.prompt_tokens or 1),
-    )
+    def take_changed(self) -> list[LoggedRequest]:
+        """In the order in which they began."""
+        changed, self._changed = self._changed, set()
+        if not changed:
+            return []
+        return [with_prompt_size(r) for task, r in self._requests.items() if task in changed]
+
+    def _put(self, request: LoggedRequest) -> None:
+        if request != self._requests.get(request.task):
+            self._requests[request.task] = request
+            self._changed.add(request.task)
+        if len(self._requests) > MOST_REQUESTS:
+            del self._requests[next(iter(self._requests))]
+
+    def _last(self) -> LoggedRequest | None:
+        return None if self._last_task is None else self._requests.get(self._last_task)
+
+    def _in_slot(self, slot: int, task: int, message: str, line: str) -> None:
+        if task not in self._requests:
+            self._begin(slot, task, clock_s(line) if "processing task" in message else None)
+        before = self._requests[task]
+        request = updated(before, message, clock_s(line) if "stop proc" in message else None)
+        self._put(request)
+        self._last_task = task
+        if request.finished and not before.finished:
+            self._last_ended = task
+
+    def _begin(self, slot: int, task: int, began_s: float | None) -> None:
+        self._put(replace(self._coming, task=task, slot=slot, began_s=began_s))
+        self._coming = _NOTHING_YET
+        if slot < MOST_REQUESTS:
+            self._latest_in_slot[slot] = task
+        latest = map(self._requests.get, self._latest_in_slot.values())
+        running = [request for request in latest if request and not request.finished]
+        for request in running:
+            if len(running) > (request.peak_busy_slots or 0):
+                self._put(replace(request, peak_busy_slots=len(running)))
+
+    def _choose(self, slot: int, found: re.Match[str]) -> None:
+        similarity, kept = (min(to_float(x), 1.0) if x else None for x in found.groups()[2:])
+        before = self._requests.get(self._latest_in_slot.get(slot, -1))
+        held = before.context_tokens if before else None
+        self._coming = replace(
+            self._coming,
+            slot_choice="lru" if found[1] else "id" if found[2] else "similarity",
+            similarity=similarity,
+            kept_share=kept,
+            shared_tokens=round(kept * held) if kept and held else None,
+        )
+
+    def _continue(self, found: re.Match[str]) -> None:
+        """Older builds put a request's figures on lines of their own."""
+        if request := self._last():
+            self._put(updated(request, found.string, None))
+
+    def _fail(self, found: re.Match[str]) -> None:
+        request = self._requests.get(int(found[1])) or LoggedRequest(int(found[1]))
+        self._put(replace(request, error=error_of(found[2]), finished=True))
+
+    def _cancel(self, found: re.Match[str]) -> None:
+        # One that was never named gave up in the queue, and no slot will release it.
+        request = self._requests.get(int(found[1])) or LoggedRequest(int(found[1]), finished=True)
+        self._put(replace(request, cancelled=True))
+
+    def _evict(self, found: re.Match[str]) -> None:
+        """A slot's old prompt is saved before the new task is named, and idle slots' after it."""
+        request = (None if self._coming.slot_choice else self._last()) or self._coming
+        request = replace(
+            request,
+            cache_evictions=request.cache_evictions + 1,
+            evicted_bytes=max(round(to_float(found[1]) * 2**20), request.evicted_bytes or 0),
+        )
+        if request.task == _NOTHING_YET.task:
+            self._coming = request
+        else:
+            self._put(request)
+
+    def _purge(self, _: re.Match[str]) -> None:
+        if request := self._last():
+            self._put(replace(request, purged_slots=request.purged_slots + 1))
+
+    def _cut(self, found: re.Match[str]) -> None:
+        sent, kept = map(int, found.groups())
+        self._coming = replace(self._coming, uncut_tokens=sent, cut_to_tokens=kept)
+
+    def _loaded(self, found: re.Match[str]) -> None:
+        self._coming = replace(self._coming, load_s=to_float(found[1]))
+
+    def _call(self, found: re.Match[str]) -> None:
+        status = int(found[1])
+        seconds = sum(to_float(n) * _UNIT_S[unit] for n, unit in _GO_DURATION.findall(found[2]))
+        if self._runner_is_silent:
+            self._last_task = (self._last_task or 0) + 1
+            request = replace(self._coming, task=self._last_task, finished=True)
+            self._coming = _NOTHING_YET
+        elif self._last_ended is not None and self._last_ended in self._requests:
+            request, self._last_ended = self._requests[self._last_ended], None
+        else:  # it reached no slot, as a call that only loads the model
+            self._coming = replace(self._coming, load_s=None)
+            return
+        failed = status >= 400 and status != _CLIENT_LEFT
+        error = request.error or (LoggedError("other") if failed else None)
+        cancelled = request.cancelled or status == _CLIENT_LEFT
+        self._put(replace(request, call_s=seconds, error=error, cancelled=cancelled))

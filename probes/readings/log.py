@@ -9,6 +9,26 @@ Notice = Literal[
 ]
 """`no-gpu-found` is all that current builds and Ollama say, whether build or driver is at fault."""
 BufferKind = Literal["weights", "kv", "compute"]
+ErrorKind = Literal[
+    "prompt-too-long",
+    "batch-too-small",
+    "pool-full",
+    "device-lost",
+    "out-of-memory",
+    "compute-error",
+    "other",
+]
+EndingKind = Literal[
+    "clean",
+    "load-failed",
+    "out-of-memory",
+    "device-lost",
+    "gpu-error",
+    "assertion",
+    "segfault",
+    "illegal-instruction",
+    "abort",
+]
 
 
 class Buffer(Struct, frozen=True):
@@ -44,7 +64,23 @@ class Load(Struct, frozen=True):
     notices: tuple[Notice, ...] = ()
 
 
-class LoggedRequest(Struct, frozen=True):
+class LoggedError(Struct, frozen=True):
+    """Never the message itself, which can quote the prompt."""
+
+    kind: ErrorKind
+    tokens: int | None = None
+    limit_tokens: int | None = None
+
+
+class Ending(Struct, frozen=True):
+    """Why a run stopped."""
+
+    kind: EndingKind
+    source_line: str | None = None
+    """Where it aborted, as `ggml-cuda.cu:110`."""
+
+
+class LoggedRequest(Struct, frozen=True, omit_defaults=True):
     """All that the log has said so far about one request."""
 
     task: int
@@ -60,9 +96,49 @@ class LoggedRequest(Struct, frozen=True):
     decoded_tokens: int | None = None
     decode_s: float | None = None
     finished: bool = False
+    began_s: float | None = None
+    ended_s: float | None = None
+    """Both by the log's own clock, where its lines are stamped."""
+    context_tokens: int | None = None
+    """What the slot held at the end."""
+    peak_busy_slots: int | None = None
+    decoded_so_far: int | None = None
+    tokens_per_s_so_far: float | None = None
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
+
+    slot_choice: Literal["similarity", "lru", "id"] | None = None
+    similarity: float | None = None
+    """The start that it shares with the slot's old tokens, over its own length."""
+    kept_share: float | None = None
+    """The same start, over the slot's old tokens."""
+    shared_tokens: int | None = None
+    """That start's length, to a thousandth of the slot's old tokens."""
+    checkpoint: Literal["restored", "none"] | None = None
+    cache_evictions: int = 0
+    """Prompts that `--cache-ram` dropped, or had no room for, as this request came in."""
+    evicted_bytes: int | None = None
+    """The largest of them."""
+    purged_slots: int = 0
+    """Idle slots that were emptied to make room for it in a shared pool."""
+
+    cancelled: bool = False
+    """Also follows each error."""
+    error: LoggedError | None = None
+    truncated: bool = False
+    context_shifts: int = 0
+    uncut_tokens: int | None = None
+    """The prompt's length before the server cut it to `cut_to_tokens`."""
+    cut_to_tokens: int | None = None
+
+    call_s: float | None = None
+    """The whole HTTP call, as Ollama's daemon timed it."""
+    load_s: float | None = None
+    """Of the runner that Ollama started for it."""
 
 
 class Log(Struct, frozen=True):
     load: Load = Load()
     requests: tuple[LoggedRequest, ...] = ()
     """Those that the log has added to since the previous Sample."""
+    ending: Ending | None = None

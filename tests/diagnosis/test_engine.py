@@ -138,7 +138,7 @@ def restart(scene, **flags):
 
 
 def answer(scene, task, prompt_tokens, decode_tokens_per_s):
-    timings = {"prefill_s": 2.0, "decoded_tokens": 100, "decode_s": 100 / decode_tokens_per_s}
+    timings = {"prefill_s": 2.0, "decoded_tokens": 100, "decode_s": 99 / decode_tokens_per_s}
     request = LoggedRequest(task, 0, prompt_tokens, 0, prompt_tokens, finished=True, **timings)
     return scene.play("idle", 1, logged=[request]).servers[0].comparison
 

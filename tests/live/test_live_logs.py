@@ -13,7 +13,7 @@ import pytest
 
 from spilltop.probes.logs import LogProbe
 from tests.support.llama_server import free_port, random_prompt, wait_for
-from tests.support.programs import llama, missing, program, software_gpu
+from tests.support.programs import VULKAN_BUILD, llama, missing, program, software_gpu
 from tests.support.tmux import Pane
 
 JOURNALD = Path("/usr/lib/systemd/systemd-journald")
@@ -54,14 +54,15 @@ def finished_request(probe):
     return request
 
 
-@pytest.mark.parametrize("build", [5649, 8224, 9222])
+@pytest.mark.parametrize("build", [5649, 8224, 9222, "current"])
 def test_a_log_file_gives_the_servers_own_timings(serve, models, build):
     server = serve("-m", models.tiny, "-c", 1024, "-t", 1, build=build)
     prompt = random_prompt(200)
     server.complete(prompt, 4)
     wait_for(lambda: "total time" in (text := server.log.read_text()) and "release" in text, "it")
     with closing(LogProbe(server.pid, None)) as probe:
-        assert wait_for(probe.read, "the log").load.cpu_features
+        load = wait_for(probe.read, "the log").load
+        assert bool(load.cpu_features) == (build != "current")  # which prints them only at -lv 4
         timings = server.complete(prompt + random_prompt(30), 6)
         request = finished_request(probe)
     assert (request.prompt_tokens, request.decoded_tokens) == (230, 6)
@@ -81,7 +82,8 @@ def test_a_restart_in_one_pane_does_not_inherit_the_earlier_placement(tmp_path, 
         shell, layers = psutil.Process(pane.pid), []
         for flags in ("-ngl 2 -lv 4", "-ngl 0"):
             port = free_port()
-            pane.press(f"{llama()} -m {models.tiny} --no-warmup --port {port} {flags}", "Enter")
+            command = f"{llama(build=VULKAN_BUILD)} -m {models.tiny} --no-warmup --port {port}"
+            pane.press(f"{command} {flags}", "Enter")
             wait_for(lambda port=port: answers(port), "the server")
             pane.wait_for("all slots are idle")
             [server] = shell.children()

@@ -44,7 +44,7 @@ def test_phase_and_speed_are_right_on_a_reused_slot_and_nothing_is_flagged(watch
     timings = answers[-1].timings
     assert request["decoded_tokens"] == predict
     assert request["decode_tokens_per_s"] == pytest.approx(
-        timings["predicted_per_second"], rel=0.05
+        timings["predicted_per_second"], rel=0.03
     )
     assert request["first_token_s"] == pytest.approx(timings["prompt_ms"] / 1000, abs=0.6)
     print("warnings:", sorted(watcher.warnings()))

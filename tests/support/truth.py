@@ -62,4 +62,16 @@ class Truth:
             if answer.first_token + SETTLING_S < frame["time"] < answer.ended
             and (speed := frame["servers"][0]["decode_tokens_per_s"])
         ]
-        return statistics.fmean(speeds) / answer.timings["predicted_per_second"] - 1
+        return statistics.fmean(speeds) / figures(answer.timings)["decode_tokens_per_s"] - 1
+
+
+def figures(timings):
+    """What a request should show, from the timings that its client got."""
+    decoded, decode_s = timings["predicted_n"], timings["predicted_ms"] / 1000
+    return {
+        "cached_tokens": timings["cache_n"],
+        "prefilled_tokens": timings["prompt_n"],
+        "decoded_tokens": decoded,
+        "prefill_tokens_per_s": timings["prompt_n"] / timings["prompt_ms"] * 1000,
+        "decode_tokens_per_s": (decoded - 1) / decode_s,
+    }

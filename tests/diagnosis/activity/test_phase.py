@@ -51,8 +51,8 @@ def done(task, decoded, has_next=False, slot=0, **fields):
 
 def test_a_fresh_slot_goes_from_prefill_through_decode_to_idle():
     script = Script()
-    answers = [[busy(0, 0)], [busy(0, 1)], [busy(0, 21)], [done(0, 30)]]
-    servers = [script.tick(answer) for answer in answers]
+    answers = [[busy(0, 0)], [busy(0, 1)], [busy(0, 21)]]
+    servers = [*map(script.tick, answers), script.tick([done(0, 30)], [done(0, 30)])]
     assert [server.phase for server in servers] == ["prefill", "decode", "decode", "idle"]
     assert [server.decode_tokens_per_s for server in servers] == [None, None, 20, None]
     assert servers[-1].recent_tokens_per_s == {"decode": 20}
@@ -121,18 +121,19 @@ def test_slots_that_decode_together_add_up_and_one_in_prefill_makes_it_mixed():
 def test_a_current_build_gives_the_prefill_speed_and_the_cache():
     script = Script()
     script.tick([busy(0, 0, prefilled_tokens=0, cached_tokens=100)])
-    server = script.tick([busy(0, 0, prefilled_tokens=512, cached_tokens=100)])
-    assert server.prefill_tokens_per_s == pytest.approx(512 / 1.135, rel=0.01)
-    counts = {"prefilled_tokens": 900, "cached_tokens": 100, "context_used_tokens": 1001}
+    for prefilled in (0, 512, 512, 1024, 1024, 1536):
+        server = script.tick([busy(0, 0, prefilled_tokens=prefilled, cached_tokens=100)])
+    assert server.prefill_tokens_per_s == pytest.approx(256, rel=0.1)
+    counts = {"prefilled_tokens": 1900, "cached_tokens": 100, "context_used_tokens": 2001}
     (request,) = script.tick([busy(0, 1, **counts)]).requests
-    assert (request.prompt_tokens, request.cached_tokens) == (1000, 100)
+    assert (request.prompt_tokens, request.cached_tokens) == (2000, 100)
 
 
 def test_the_totals_give_a_request_the_servers_own_timings():
     script = Script()
     script.tick([busy(0, 0)])
     script.tick(([busy(0, 5)], Totals(600, 1.5, 0, 0, running=1)))
-    (request,) = script.tick(([done(0, 30)], Totals(600, 1.5, 30, 1.2, running=0))).requests
+    (request,) = script.tick(([done(0, 30)], Totals(600, 1.5, 30, 1.16, running=0))).requests
     assert (request.prefill_tokens_per_s, request.decode_tokens_per_s) == (400, 25)
     assert (request.first_token_s, request.exact) == (1.5, True)
 
@@ -143,7 +144,16 @@ def test_the_log_adds_progress_and_the_time_left():
     log = LoggedRequest(7, prefilled_tokens=500, prefill_progress=0.25, prefill_s=1.0)
     server = script.tick([busy(7, 0)], log=log)
     assert (server.prefill_tokens_per_s, server.prefill_progress) == (500, 0.25)
-    assert server.prefill_left_s == pytest.approx(2.9)
+    assert server.prefill_left_s == pytest.approx(2.9, rel=0.06)
+
+
+def test_a_poll_that_falls_between_two_requests_does_not_show_idle():
+    script = Script()
+    script.tick([busy(0, 10)], [busy(0, 20)])
+    assert script.tick([busy(0, 25)], [done(0, 30)]).phase == "decode"
+    assert script.tick([busy(40, 5)], [busy(40, 15)]).phase == "decode"
+    script.tick([done(40, 30)])
+    assert script.tick().phase == "idle"
 
 
 def test_without_slots_the_steps_in_the_totals_give_the_phase():

@@ -9,6 +9,7 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from spilltop.probes.logs.lines import LONGEST_LINE
 from spilltop.probes.logs.parser import LogParser
@@ -74,7 +75,8 @@ def test_a_request_is_given_again_only_when_the_log_adds_to_it():
 
 
 def test_a_shifted_context_does_not_pass_for_a_prompt_size():
-    requests = parse(LOGS["9222"].replace("truncated = 0", "truncated = 1")).requests
+    shifted = r"\1slot context shift, n_keep = 0, n_left = 255, n_discard = 127\n\1stop processing"
+    requests = parse(re.sub(r"(slot +release.*\| )stop processing", shifted, LOGS["9222"])).requests
     assert [(r.prompt_tokens, r.cached_tokens) for r in requests] == [(None, None)] * 2
 
 
@@ -125,7 +127,9 @@ WRAPPINGS = {
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_what_surrounds_a_line_makes_no_difference(wrapping):
     wrapped = "\n".join(map(WRAPPINGS[wrapping], LOGS["8224"].splitlines()))
-    assert parse(wrapped) == parse(LOGS["8224"])
+    log = parse(wrapped)
+    unstamped = tuple(replace(r, began_s=None, ended_s=None) for r in log.requests)
+    assert replace(log, requests=unstamped) == parse(LOGS["8224"])
 
 
 def test_old_names_and_weights_in_many_parts_are_understood():

@@ -20,7 +20,7 @@ def after_requests(setup, tokens, count=3):
 
 def test_short_requests_in_a_long_context_that_costs_layers_are_told_a_shorter_one():
     finding = after_requests(SQUEEZED, 3000).finding(ID)
-    assert finding.title == "32,768 tokens reserved, 2,999 used: 3.8 GiB of KV idles"
+    assert finding.title == "32,768 tokens reserved, 3,000 used: 3.8 GiB of KV idles"
     assert (finding.severity, finding.caused_by) == ("warning", "partial-offload")
     assert finding.fix_flags == ("-c", "8192", "-ngl", "99")
 

@@ -1,0 +1,177 @@
+"""Finds the tokens that a request computed again, and why the cache did not have them.
+
+No prompt is ever seen, so a request's place in a conversation follows from sizes: a turn is the
+last one's prompt and reply, and a little more.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from msgspec import structs
+
+from spilltop.diagnosis.frame.request import CacheMiss
+from spilltop.diagnosis.requests.setup import Setup
+from spilltop.probes.readings.log import LoggedRequest
+
+SMALLEST_MISS_TOKENS = 256
+# Two unrelated prompts are often alike in length by chance; three in a row seldom are.
+SURE_TURN = 3
+SHORTEST_RATIO, LONGEST_RATIO = 0.98, 1.25
+SIDE_REQUEST_RATIO = 0.25
+NEARLY_FULL = 0.8
+TEMPLATE_TOKENS = 16  # a template may write the end of a prompt otherwise once it is history
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    task: int
+    slot: int | None
+    prompt: int
+    cached: int
+    context: int
+    """What it left in the slot: less than its prompt, if it was cancelled."""
+    log: LoggedRequest
+    follows: int | None = None
+    """The task of the turn before it."""
+    number: int = 1
+    growths: int = 0
+    """How many turns in a row, up to this one, were longer than the one before."""
+    resumes: bool = False
+    """Whether more than its size shows that it follows that turn."""
+
+
+def placed(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn:
+    """The turn, with its place in a conversation."""
+    if resumed := _resumed(turn, earlier):
+        return replace(turn, follows=resumed.task, number=SURE_TURN, growths=1, resumes=True)
+    if (last := _likeliest_last(turn, earlier, setup)) is None:
+        return turn
+    steady = last.resumes or all(
+        other.number >= min(last.number, 2) or _is_side_request(other, turn)
+        for other in _since(last, earlier)
+    )
+    number = last.number + 1 if steady else 1
+    growths = last.growths + 1 if turn.prompt >= last.prompt + TEMPLATE_TOKENS else 0
+    return replace(turn, follows=last.task, number=number, growths=growths)
+
+
+def cache_miss(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> CacheMiss | None:
+    log = turn.log
+    shared = round(log.similarity * turn.prompt) if log.similarity else 0
+    unused = shared - turn.cached
+    last = next((other for other in earlier if other.task == turn.follows), None)
+    lost = 0
+    if last and (log.cut_to_tokens or _is_conversation(turn, last, earlier)):
+        lost = min(last.prompt, last.context, turn.prompt) - turn.cached
+    if max(lost, unused) < SMALLEST_MISS_TOKENS:
+        return None
+    if not setup.caches_prompts:
+        return CacheMiss("cache-off", max(lost, unused), proven=True)
+    if last is None or 2 * unused >= lost:  # the slot held them, and they were not used
+        return CacheMiss(
+            "no-checkpoint" if log.checkpoint or not setup.rewinds else "cache-off",
+            max(lost, unused),
+            proven=bool(log.checkpoint) or not setup.rewinds,
+            changed_at_token=shared if lost - unused >= SMALLEST_MISS_TOKENS else None,
+        )
+    if log.cut_to_tokens:
+        return CacheMiss("prompt-cut", lost, proven=True)
+    return _eviction(turn, _since(last, earlier), lost, setup) or _mismatch(
+        turn, last, lost, max(shared, turn.cached), setup
+    )
+
+
+def _is_conversation(turn: Turn, last: Turn, earlier: Sequence[Turn]) -> bool:
+    """The more prompts have been unrelated of late, the longer a run must be to be no chance."""
+    if turn.resumes or last.resumes:
+        return True
+    unrelated = sum(other.number == 1 and not _is_side_request(other, turn) for other in earlier)
+    return turn.number >= max(SURE_TURN, unrelated + 1)
+
+
+def _eviction(turn: Turn, between: Sequence[Turn], lost: int, setup: Setup) -> CacheMiss | None:
+    if not between:
+        return None
+    logs = [other.log for other in (*between, turn)]
+    by = next((other for other in between if other.slot == turn.slot), between[0])
+    miss = CacheMiss("evicted", lost, evicted_by_task=by.task, evicted_by_tokens=by.prompt)
+    if dropped := max(log.evicted_bytes or 0 for log in logs):
+        return structs.replace(miss, cause="cache-too-small", proven=True, evicted_bytes=dropped)
+    if any(log.purged_slots for log in logs):
+        return miss
+    if by.slot != turn.slot:
+        return None
+    unlike = any(not _alike(other, turn, setup) for other in between)
+    if not setup.has_ram_cache:
+        return miss if unlike or turn.growths >= SURE_TURN - 1 else None
+    # With a cache in RAM and no word of a loss from it, the prompt was there to be had.
+    return miss if unlike and turn.log.slot_choice is None else None
+
+
+def _mismatch(turn: Turn, last: Turn, lost: int, shared: int, setup: Setup) -> CacheMiss | None:
+    """The last turn was at hand."""
+    told = turn.log.slot_choice in ("similarity", "lru")
+    grew = turn.growths > 0
+    if not grew and turn.prompt != last.prompt and _both_full(last, turn, setup):
+        return CacheMiss("prompt-cut", lost)
+    # `--swa-full` does not mend every model's window, so it clears only a prompt that grows.
+    if not told and (not setup.rewinds or (setup.windowed and not grew)):
+        return CacheMiss("no-checkpoint", lost, proven=turn.log.checkpoint == "none")
+    if turn.growths >= SURE_TURN - 1:
+        proven = turn.log.similarity is not None  # a changed first line looks like a new chat
+        return CacheMiss("prompt-changed", lost, proven=proven, changed_at_token=shared)
+    return None  # prompts of one length, as a benchmark or a batch job sends
+
+
+def _resumed(turn: Turn, earlier: Sequence[Turn]) -> Turn | None:
+    """The one whose whole prompt it reused, or that it sends again after a cancel."""
+    for other in reversed(earlier):
+        reused = other.prompt - TEMPLATE_TOKENS <= turn.cached <= other.context + 1
+        again = other.context < other.prompt == turn.prompt
+        if again or (reused and turn.cached >= SMALLEST_MISS_TOKENS):
+            return other
+    return None
+
+
+def _likeliest_last(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn | None:
+    """The one that it extends by least, and for choice one that nothing has continued yet."""
+    by_task = {other.task: other for other in earlier}
+    continued = {
+        last.task
+        for other in earlier
+        if other.follows is not None
+        and (last := by_task.get(other.follows))
+        and (setup.has_ram_cache or other.prompt >= last.context)
+    }
+    superseded = {other.follows for other in earlier if other.resumes}
+    alike = [o for o in reversed(earlier) if o.task not in superseded and _alike(o, turn, setup)]
+    extended = [other for other in alike if turn.prompt >= other.context]
+    waiting = [other for other in extended if other.task not in continued]
+    if waiting and not setup.has_ram_cache:  # chats of one size take turns
+        return waiting[-1]
+
+    def distance(other: Turn) -> float:
+        # A client may leave the reply out, as it does a model's thinking.
+        gap = turn.prompt - other.context if other in extended else abs(turn.prompt - other.prompt)
+        return gap * (2 if other.task in continued else 1)
+
+    candidates = (other for other in alike if other in extended or other.task not in continued)
+    return min(candidates, key=distance, default=None)
+
+
+def _alike(last: Turn, turn: Turn, setup: Setup) -> bool:
+    longest = LONGEST_RATIO * max(last.context, last.prompt)
+    return SHORTEST_RATIO * last.prompt <= turn.prompt <= longest or _both_full(last, turn, setup)
+
+
+def _both_full(last: Turn, turn: Turn, setup: Setup) -> bool:
+    limit = setup.slot_context_tokens
+    return limit is not None and min(last.prompt, turn.prompt) >= NEARLY_FULL * limit
+
+
+def _is_side_request(other: Turn, turn: Turn) -> bool:
+    return other.prompt < SIDE_REQUEST_RATIO * turn.prompt
+
+
+def _since(last: Turn, earlier: Sequence[Turn]) -> Sequence[Turn]:
+    return earlier[earlier.index(last) + 1 :]

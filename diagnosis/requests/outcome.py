@@ -1,0 +1,77 @@
+"""How a request ended: by the log's word, or by how it left its slot."""
+
+from spilltop.diagnosis.frame.request import Failure, FailureKind, Outcome
+from spilltop.diagnosis.requests.polled import PolledRequest
+from spilltop.diagnosis.requests.setup import Setup
+from spilltop.probes.readings.api import Slot
+from spilltop.probes.readings.log import LoggedRequest
+
+End = tuple[Outcome | None, Failure | None]
+
+_WORDS: dict[FailureKind, str] = {
+    "prompt-too-long": "the prompt is longer than the context",
+    "batch-too-small": "the input is larger than a batch",
+    "pool-full": "the context that the slots share is full",
+    "device-lost": "the GPU was lost",
+    "out-of-memory": "the server ran out of memory",
+    "compute-error": "a batch could not be computed",
+    "other": "the server answered with an error",
+    "refused": "it seems to have been refused, as a prompt longer than the context is",
+    "reply-cut": "the reply was cut off by a full context",
+    "prompt-cut": "the prompt was cut to fit the context",
+}
+
+
+def describe(failure: Failure) -> str:
+    words, tokens, limit = _WORDS[failure.kind], failure.tokens, failure.limit_tokens
+    return f"{words}: {tokens:,} tokens, and room for {limit:,}" if tokens and limit else words
+
+
+def logged_end(log: LoggedRequest, setup: Setup) -> End:
+    if error := log.error:
+        return "failed", Failure(error.kind, error.tokens, error.limit_tokens)
+    # Recordings from before cancels were read show one only as a prefill that stops short.
+    stopped_short = log.prefill_progress is not None and log.prefill_progress < 1
+    if log.decoded_tokens is None and (log.cancelled or stopped_short):
+        return "cancelled", None
+    if log.cut_to_tokens:
+        return "truncated", Failure("prompt-cut", log.uncut_tokens, log.cut_to_tokens)
+    if log.truncated and not log.context_shifts:
+        return "truncated", Failure("reply-cut", limit_tokens=setup.slot_context_tokens)
+    return "done", None
+
+
+def polled_end(polled: PolledRequest, setup: Setup) -> End:
+    """A slot does not show an error: one that stops a request looks like a cancel."""
+    running, released = polled.running, polled.released
+    if setup.embeddings:
+        return "done", None
+    if released is None:  # the next request had the slot before any poll saw it free
+        return "done" if polled.decoding else None, None
+    context, limit = released.context_used_tokens, released.context_tokens
+    if running is None and _looks_refused(released, polled.before):
+        return "failed", Failure("refused", limit_tokens=limit)
+    if released.has_next_token or (running and _stopped_in_prefill(polled, running, setup)):
+        return "cancelled" if running else None, None
+    if context and limit and context >= limit - 1:
+        return "truncated", Failure("reply-cut", limit_tokens=limit)
+    return "done", None
+
+
+def _looks_refused(released: Slot, before: Slot | None) -> bool:
+    """Any request that runs changes the slot's context, and a chat outgrows it by degrees."""
+    context, limit = released.context_used_tokens, released.context_tokens
+    if before is None or before.busy or not (context and limit):
+        return False
+    return context == before.context_used_tokens and 2 * context > limit
+
+
+def _stopped_in_prefill(polled: PolledRequest, running: Slot, setup: Setup) -> bool:
+    """A cancel takes effect between batches, where a prompt and its reply end only by chance."""
+    if polled.decoding or polled.released is None:
+        return False
+    if running.prefilled_tokens is None:
+        return polled.released.decoded_tokens == 0
+    position = (running.cached_tokens or 0) + running.prefilled_tokens
+    since = (polled.released.context_used_tokens or 0) - position
+    return position > 0 and since >= 0 and since % setup.batch_tokens == 0

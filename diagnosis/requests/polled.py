@@ -1,0 +1,168 @@
+"""One request, as the polls of its slot show it."""
+
+from collections import deque
+
+from msgspec.structs import replace
+
+from spilltop.diagnosis.activity.rates import ratio
+from spilltop.diagnosis.requests.prefill import PrefillCourse
+from spilltop.probes.readings.api import Slot
+
+# A count can be one token off, so a live speed spans enough tokens to make that 2.5%.
+SPEED_SPAN_S = 2.0
+SPEED_SPAN_TOKENS = 40
+LONGEST_SPEED_SPAN_S = 6.0
+STEP_ERROR_S = 0.4
+
+
+class PolledRequest:
+    def __init__(self, slot: Slot, previous: Slot | None, now: float, started_at: float) -> None:
+        self.before = previous
+        """The slot as it was last seen without this request."""
+        self.running: Slot | None = None
+        """The slot as it was last seen at work on it."""
+        self.released: Slot | None = None
+        self.ended_at: float | None = None
+        self.decoding = False
+        self.counts: deque[tuple[float, int]] = deque()
+        """When each recent count of decoded tokens was first seen."""
+        self.first_count: tuple[float, int] | None = None
+        self.prefill = PrefillCourse(STEP_ERROR_S)
+        """Its seconds are those of the monotonic clock."""
+        self.prefill_polls = 0
+        self.peak_busy_slots = 1
+        self.slot_id = slot.id
+        self.speculative = slot.speculative
+        self.first_seen_at = self.seen_at = now
+        if slot.busy and slot.prefilled_tokens == 0:
+            self.prefill.add(0, started_at)
+
+    def observe(self, slot: Slot, now: float) -> None:
+        if not slot.busy:
+            self.released = self.released or slot  # a later look may find it emptied
+            self.end(now)
+            return
+        earlier, count = self.running, slot.decoded_tokens or 0
+        if slot.prefilled_tokens is not None:
+            self.decoding = count > 0
+        elif earlier is None:
+            # A reused slot shows its last request's count until the first new token.
+            self.decoding = (
+                count > 0 and slot.has_next_token is not False and not self._is_left_over(count)
+            )
+        elif count != (earlier.decoded_tokens or 0):
+            self.decoding = count > 0
+        elif len(self.counts) == 1:
+            self.decoding = False  # these builds answer between batches, so a live count moves
+        if not self.decoding or (self.counts and count < self.counts[-1][1]):
+            self.counts.clear()
+            self.first_count = None
+        if self.decoding:
+            self._count(count, now)
+        else:
+            self.prefill_polls += 1
+            if slot.prefilled_tokens:
+                lag_s = (now - self.seen_at) / 2 / _batches_since(earlier, slot)
+                self.prefill.add(slot.prefilled_tokens, now - lag_s)
+        self.running, self.released, self.ended_at, self.seen_at = slot, None, None, now
+
+    def continued_from(self, cached_tokens: int, now: float) -> None:
+        """The slot's next request reused that many, which may be all that this one left."""
+        running, speed = self.running, self.tokens_per_s
+        if self.released or not (running and running.context_used_tokens and speed):
+            return
+        if 0 <= cached_tokens + 1 - running.context_used_tokens <= 2 * speed * (now - self.seen_at):
+            self.released = replace(
+                running, busy=False, has_next_token=False, context_used_tokens=cached_tokens
+            )
+
+    def end(self, now: float) -> None:
+        if self.ended_at is None:
+            self.ended_at = (self.seen_at + now) / 2
+
+    @property
+    def cached_tokens(self) -> int | None:
+        """A slot that waits for room in the batch shows 0, like one that reused nothing."""
+        slot = self.running
+        return (
+            slot.cached_tokens if slot and (slot.cached_tokens or slot.prefilled_tokens) else None
+        )
+
+    @property
+    def prefilled_tokens(self) -> int | None:
+        """Unknown if the end of the prefill went unseen."""
+        slot = self.running
+        return slot.prefilled_tokens if slot and (self.decoding or not self.ended_at) else None
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        prefilled = self.prefilled_tokens if self.decoding else None
+        return None if prefilled is None else prefilled + (self.cached_tokens or 0)
+
+    @property
+    def context_tokens(self) -> int | None:
+        slots = (slot for slot in (self.running, self.released) if slot)
+        return max((slot.context_used_tokens or 0 for slot in slots), default=0) or None
+
+    @property
+    def decoded_tokens(self) -> int | None:
+        """Current builds zero a slot's counts as they release it, all but the context."""
+        seen = self.counts[-1][1] if self.counts else None
+        if (released := self.released) is None:
+            return seen
+        if released.prefilled_tokens is None:
+            count = released.decoded_tokens or 0
+            return count if seen or not self._is_left_over(count) else None
+        if seen and (prompt := self.prompt_tokens) and released.context_used_tokens:
+            return max(released.context_used_tokens - prompt + 1, seen)
+        return seen
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return _speed(self.first_count, self.counts[-1]) if self.first_count else None
+
+    @property
+    def live_tokens_per_s(self) -> float | None:
+        return _speed(self.counts[0], self.counts[-1]) if self.counts else None
+
+    @property
+    def token_interval_s(self) -> float | None:
+        """Of the latest tokens."""
+        speed = _speed(self.counts[-2], self.counts[-1]) if len(self.counts) > 1 else None
+        return 1 / speed if speed else None
+
+    @property
+    def first_token_at(self) -> float | None:
+        if self.first_count is None:
+            return None
+        (at, count), speed = self.first_count, self.tokens_per_s
+        return at if count == 1 else at - (count - 1) / speed if speed else None
+
+    def _is_left_over(self, count: int) -> bool:
+        seen = self.running or self.before
+        return count > 0 and seen is not None and seen.decoded_tokens == count
+
+    def _count(self, count: int, now: float) -> None:
+        if not self.counts or count > self.counts[-1][1]:
+            self.counts.append((now, count))
+        self.first_count = self.first_count or (now, count)
+        while len(self.counts) > 2:
+            span_s, tokens = now - self.counts[1][0], count - self.counts[1][1]
+            if span_s < SPEED_SPAN_S or (
+                tokens < SPEED_SPAN_TOKENS and span_s < LONGEST_SPEED_SPAN_S
+            ):
+                break
+            self.counts.popleft()
+
+
+def _batches_since(earlier: Slot | None, slot: Slot) -> float:
+    """At least one. The context runs ahead of the count by the batch that is being computed."""
+    if earlier is None:
+        return 1
+    done = earlier.prefilled_tokens or 0
+    batch = (earlier.context_used_tokens or 0) - (earlier.cached_tokens or 0) - done
+    return max(((slot.prefilled_tokens or 0) - done) / batch, 1) if batch > 0 else 1
+
+
+def _speed(first: tuple[float, int], last: tuple[float, int]) -> float | None:
+    return ratio(last[1] - first[1], last[0] - first[0]) if last[0] > first[0] else None

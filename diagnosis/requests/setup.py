@@ -1,0 +1,61 @@
+"""What of a server's model and settings bears on its requests."""
+
+from dataclasses import dataclass
+
+from spilltop.diagnosis.memory.shape import Shape, shape_of
+from spilltop.probes.readings.sample import Server
+
+DEFAULT_BATCH_TOKENS = 2048
+TYPICAL_HALF_SPEED_DEPTH = 25_000  # of a dense model of 8B
+
+
+@dataclass(frozen=True)
+class Setup:
+    slot_context_tokens: int | None = None
+    batch_tokens: int = DEFAULT_BATCH_TOKENS
+    embeddings: bool = False
+    caches_prompts: bool = True
+    has_ram_cache: bool = True
+    recurrent: bool = False
+    windowed: bool = False
+    full_window_cache: bool = False
+    half_speed_depth: float = TYPICAL_HALF_SPEED_DEPTH
+    """Where attention costs a prompt token as much as the weights do."""
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether a slot can go back to any token, or only to a checkpoint."""
+        return not self.recurrent and (self.full_window_cache or not self.windowed)
+
+
+def setup_of(server: Server) -> Setup:
+    flags = server.launch.flags
+    shape = shape_of(server.model) if server.model else None
+    layers = shape.layers if shape else ()
+    batch = flags.get("--batch-size", "")
+    return Setup(
+        slot_context_tokens=server.props.slot_context_tokens,
+        batch_tokens=(batch.isdecimal() and int(batch[:9])) or DEFAULT_BATCH_TOKENS,
+        embeddings=not flags.keys().isdisjoint(("--embeddings", "--reranking", "--rerank")),
+        caches_prompts="--no-cache-prompt" not in flags,
+        has_ram_cache=flags.get("--cache-ram") != "0",
+        recurrent=any(layer.state_bytes for layer in layers),
+        windowed=any(layer.window_tokens for layer in layers),
+        full_window_cache="--swa-full" in flags,
+        half_speed_depth=(shape and _half_speed_depth(shape)) or TYPICAL_HALF_SPEED_DEPTH,
+    )
+
+
+def _half_speed_depth(shape: Shape) -> float | None:
+    """By multiplications: one for each weight that a token uses, and two of width for each key."""
+    blocks = shape.layers[:-1]
+    active_bytes = sum(
+        block.weight_bytes - block.expert_bytes * (1 - shape.active_expert_share)
+        for block in blocks
+    )
+    attending = sum(bool(block.key_elements) and not block.window_tokens for block in blocks)
+    head_size = shape.model.parameters.get("attention.key_length")
+    width = shape.heads * head_size if isinstance(head_size, int) else shape.width
+    if width <= 0 or active_bytes <= 0:
+        return None
+    return active_bytes * shape.elements / shape.weight_bytes / (2 * width * max(attending, 1))

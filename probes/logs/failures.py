@@ -1,0 +1,72 @@
+"""Sorts a request's error, and a run's last words, into known kinds."""
+
+import re
+
+from spilltop.probes.logs.lines import COUNT
+from spilltop.probes.readings.log import Ending, EndingKind, ErrorKind, LoggedError
+
+_NO_MEMORY = r"out of memory|OutOf(?:Device|Host)Memory|bad_alloc"
+_DEVICE_LOST = r"DeviceLost|DEVICE_LOST|busy or unavailable"
+_THROWN = r"(?:\w+\(\) failed|got exception): .*"
+_ERRORS: dict[ErrorKind, re.Pattern[str]] = {
+    "prompt-too-long": re.compile(
+        rf"(?:request|input) \({COUNT} tokens\) [\w ]+ context size \({COUNT}"
+        r"|(?:the request exceeds the available|input is larger than the max) context size"
+    ),
+    "batch-too-small": re.compile(
+        rf"input (?:\({COUNT} tokens\) )?is too large to process(?:.*batch size: {COUNT})?"
+    ),
+    "pool-full": re.compile(r"Context size has been exceeded|.*KV cache is full"),
+    "device-lost": re.compile(rf"{_THROWN}(?:{_DEVICE_LOST})"),
+    "out-of-memory": re.compile(rf"{_THROWN}(?:{_NO_MEMORY})"),
+    "compute-error": re.compile(r"Compute error|(?:\w+_)?decode\(\) failed"),
+}
+
+_FATAL = r"(?:(?:CUDA|ROCm|MUSA|SYCL) error|what\(\)|terminate called after throwing)"
+_SOURCE_LINE = r"(?:\S*/)?([\w.-]{1,60}\.(?:c|cpp|cu|cuh|h|hpp|m):\d{1,6}): "
+_SHELL = r"(?:[^\"']{0,200}\d )?"  # a script's or a job's number
+# The most telling comes first, and is not replaced by what the abort prints after it.
+_ENDINGS: dict[EndingKind, str] = {
+    "out-of-memory": rf"{_FATAL}.*(?:{_NO_MEMORY})",
+    "device-lost": rf"{_FATAL}.*(?:{_DEVICE_LOST})",
+    "load-failed": r"(?:main: )?exiting due to model loading error",
+    "clean": r"(?:\S+ )?cleaning up before exit",
+    "gpu-error": r"(?:CUDA|ROCm|MUSA|SYCL) error",
+    "assertion": r"(?:\S+:\d+: )?GGML_ASSERT\b",
+    "illegal-instruction": rf"{_SHELL}Illegal instruction|SIGILL: ",
+    "segfault": rf"{_SHELL}Segmentation fault|SIGSEGV: ",
+    "abort": rf"{_SHELL}Aborted\b|SIGABRT: |terminate called |\S+:\d+: fatal error",
+}
+_KINDS = list(_ENDINGS)
+_LAST_WORDS = re.compile("|".join(f"({pattern})" for pattern in _ENDINGS.values()))
+_ABORTS_AT = re.compile(_SOURCE_LINE)
+_ALLOCATION_FAILS = re.compile(r"\w+: (?:failed|unable) to allocate ")
+
+
+def error_of(message: str) -> LoggedError:
+    for kind, pattern in _ERRORS.items():
+        if found := pattern.match(message):
+            return LoggedError(kind, *(int(count) if count else None for count in found.groups()))
+    return LoggedError("other")
+
+
+class EndingFacts:
+    def __init__(self) -> None:
+        self._kind: EndingKind | None = None
+        self._source_line: str | None = None
+        self._allocation_failed = False
+        """A load can recover from that, so it is no ending by itself."""
+
+    @property
+    def ending(self) -> Ending | None:
+        if self._kind == "load-failed" and self._allocation_failed:
+            return Ending("out-of-memory")
+        return Ending(self._kind, self._source_line) if self._kind else None
+
+    def add(self, message: str) -> None:
+        if (found := _LAST_WORDS.match(message)) and found.lastindex:
+            kind = _KINDS[found.lastindex - 1]
+            self._kind = min(kind, self._kind or kind, key=_KINDS.index)
+        if self._kind and (found := _ABORTS_AT.match(message)):
+            self._source_line = self._source_line or found[1]
+        self._allocation_failed |= bool(_ALLOCATION_FAILS.match(message))
