@@ -28,6 +28,11 @@ def read_affinity(pid: int, root: str = "") -> tuple[int, ...]:
     return tuple(sorted(allowed))
 
 
+def one_cpu_a_core(affinity: tuple[int, ...], root: str = "") -> tuple[int, ...]:
+    first_of = {core: cpu for cpu, core in reversed(_cores_of(affinity, root).items())}
+    return tuple(sorted(first_of.values()))
+
+
 def parse_cpu_list(text: str) -> tuple[int, ...]:
     cpus: set[int] = set()
     for first, last in _RANGE.findall(text):
@@ -40,16 +45,22 @@ def _allowed(folder: str) -> tuple[int, ...]:
     return parse_cpu_list(row.partition("\n")[0])
 
 
-@lru_cache(maxsize=16)
-def _count_cores(affinity: tuple[int, ...], root: str) -> Cores:
+def _cores_of(affinity: tuple[int, ...], root: str) -> dict[int, tuple[int, ...]]:
+    """For each CPU that is online, all the CPUs of its core."""
     cpus = f"{root}/sys/devices/system/cpu"
     # A virtual machine's affinity can take in CPUs that could be plugged in, but are not.
     online = set(parse_cpu_list(read_text(f"{cpus}/online")))
-    allowed = tuple(cpu for cpu in affinity if cpu in online) or affinity
-    core_of = {
+    return {
         cpu: parse_cpu_list(read_text(f"{cpus}/cpu{cpu}/topology/thread_siblings_list")) or (cpu,)
-        for cpu in allowed
+        for cpu in [cpu for cpu in affinity if cpu in online] or affinity
     }
+
+
+@lru_cache(maxsize=16)
+def _count_cores(affinity: tuple[int, ...], root: str) -> Cores:
+    cpus = f"{root}/sys/devices/system/cpu"
+    core_of = _cores_of(affinity, root)
+    allowed = tuple(core_of)
     capacity = {cpu: read_int(f"{cpus}/cpu{cpu}/cpu_capacity") or 0 for cpu in allowed}
     least = PERFORMANCE_CAPACITY_SHARE * max(capacity.values())
     efficient = set(parse_cpu_list(read_text(f"{root}/sys/devices/cpu_atom/cpus")))

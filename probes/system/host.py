@@ -4,11 +4,13 @@ import os
 import re
 
 import psutil
+from msgspec.structs import replace
 
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Host, Paging, Processor
 from spilltop.probes.runtime.files import read_counters, read_text, to_int
 from spilltop.probes.system.pressure import read_pressure
+from spilltop.probes.system.ram import RamProbe
 from spilltop.probes.system.units import PAGE_BYTES, TICKS_PER_S, pages_in_bytes
 
 _VECTOR_FEATURE = re.compile(r"avx|amx_|asimd|sve|fma$|f16c$|i8mm$")
@@ -19,8 +21,14 @@ class HostProbe:
     def __init__(self, root: str = "") -> None:
         self._proc = f"{root}/proc"
         self._processor = _read_processor(self._proc)
+        self._ram = RamProbe(self._read_counters(), root)
 
-    def read(self) -> Host:
+    def read(self, working: bool = True) -> Host:
+        """The RAM's bandwidth is measured only between calls that say that no server works."""
+        host = self._read_counters()
+        return replace(host, ram_bandwidth=self._ram.read(host, working))
+
+    def _read_counters(self) -> Host:
         memory = read_counters(
             f"{self._proc}/meminfo", "MemTotal", "MemAvailable", "SwapTotal", "SwapFree"
         )

@@ -1,0 +1,87 @@
+"""The RAM's bandwidth: as the firmware publishes it, and as measured once on a quiet machine."""
+
+import threading
+import time
+
+from msgspec.structs import replace
+
+from spilltop.probes.readings.system import Host, RamBandwidth
+from spilltop.probes.system.ram.cache import Cache
+from spilltop.probes.system.ram.dmi import read_peak_bytes_per_s
+from spilltop.probes.system.ram.measurement import measure, plan_measurement
+
+QUIET_S = 1.5
+"""How long the machine must have been quiet before a measurement, and stay so after it."""
+_QUIET_CPUS, _QUIET_SHARE_OF_CPUS = 0.5, 0.1
+_QUIET_MEMORY_STALL = 0.01
+_FIRST_PAUSE_S = 15.0  # doubles after each attempt
+# Firmware that a measurement beats by this much has the speed or the channels wrong.
+_IMPOSSIBLE_SHARE_OF_PEAK = 1.1
+
+
+class RamProbe:
+    def __init__(self, host: Host, root: str = "") -> None:
+        self._root = root
+        self._peak = read_peak_bytes_per_s(root)
+        cpu, ram_gib = host.processor, round((host.ram_total_bytes or 0) / 2**30)
+        self._cache = Cache(f"{cpu.name} {cpu.logical_cpus} {ram_gib} {self._peak}")
+        self._measured = self._cache.load()
+        self._settled = False
+        self._attempt: threading.Thread | None = None
+        self._candidate: RamBandwidth | None = None
+        self._quiet_since: tuple[float, Host] | None = None
+        self._retry_at, self._pause_s = 0.0, _FIRST_PAUSE_S
+
+    def read(self, host: Host, working: bool) -> RamBandwidth | None:
+        """Never blocks."""
+        if not self._settled:
+            self._advance(host, working)
+        if self._measured is None:
+            return RamBandwidth(self._peak) if self._peak else None
+        least = (self._measured.read_bytes_per_s or 0) / _IMPOSSIBLE_SHARE_OF_PEAK
+        credible = self._peak if self._peak and self._peak >= least else None
+        return replace(self._measured, peak_bytes_per_s=credible)
+
+    def _advance(self, host: Host, working: bool) -> None:
+        now = time.monotonic()
+        if self._attempt and self._attempt.is_alive():
+            return
+        self._attempt = None
+        if working:
+            self._quiet_since = self._candidate = None
+            return
+        then, before = self._quiet_since = self._quiet_since or (now, host)
+        if now - then < QUIET_S:
+            return
+        self._quiet_since = now, host
+        candidate, self._candidate = self._candidate, None
+        if not _was_quiet(before, host, now - then):
+            return
+        if candidate:
+            self._measured, self._settled = candidate, True
+            self._cache.save(candidate)
+        elif now >= self._retry_at:
+            self._retry_at, self._pause_s = now + self._pause_s, 2 * self._pause_s
+            self._quiet_since = None  # the measurement is load too
+            self._attempt = threading.Thread(target=self._measure, name="ram", daemon=True)
+            self._attempt.start()
+
+    def _measure(self) -> None:
+        if plan := plan_measurement(self._root):
+            # One that was made with fewer CPUs, as under taskset, is worth bettering.
+            if self._measured and len(plan.cpus) <= (self._measured.read_threads or 0):
+                self._settled = True
+            else:
+                self._candidate = measure(plan)
+
+
+def _was_quiet(before: Host, after: Host, elapsed_s: float) -> bool:
+    if before.cpu_busy_s is None or after.cpu_busy_s is None:
+        return False
+    most_cpus = max(_QUIET_CPUS, _QUIET_SHARE_OF_CPUS * after.processor.logical_cpus)
+    first, last = before.pressure.get("memory"), after.pressure.get("memory")
+    stalled_s = (last.some_us - first.some_us) / 1e6 if first and last else 0
+    return (
+        after.cpu_busy_s - before.cpu_busy_s < most_cpus * elapsed_s
+        and stalled_s < _QUIET_MEMORY_STALL * elapsed_s
+    )
