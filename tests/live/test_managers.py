@@ -9,7 +9,6 @@ import httpx
 from tests.support.llama_server import free_port, random_prompt
 from tests.support.load import repeating
 from tests.support.programs import llama, program
-from tests.support.watcher import finding
 
 QUICK = ("--interval", "0.5")
 
@@ -53,7 +52,7 @@ def test_a_routers_children_are_watched_directly_and_nothing_is_loaded_by_watchi
     for name in ("tiny", "dense", "tiny"):
         complete(url, 1, model=name)
         watcher.until(lambda frame, name=name: phases(frame) == {name: "idle"}, f"{name} alone")
-    assert finding(watcher.frames[-1], "reload-churn")["title"].endswith("push each other out")
+    assert watcher.until_finding("reload-churn")["title"].endswith("push each other out")
 
     httpx.post(f"{url}/models/unload", json={"model": "tiny"}, trust_env=False).raise_for_status()
     watcher.until_server(pid=router.pid, phase="sleeping")
