@@ -16,9 +16,6 @@ from spilltop.probes.readings.system import Cgroup, Cores, Host, MemoryLimit, Pr
 
 Supervisor = Literal["systemd", "container"]
 
-GGUF_SERVERS: tuple[Kind, ...] = ("llama.cpp", "ollama", "llama-cpp-python")
-"""The kinds that are built on llama.cpp, and so place weights and log as it does."""
-
 
 class Launch(Struct, frozen=True):
     """How a server was started, with no key and no prompt in it."""

@@ -52,13 +52,13 @@ def package(tmp_path):
     (package / "diagnosis/advice/dialects/sleeper.py").write_text(NEW_DIALECT)
     traits = '"sleeper": Traits(dialect="sleeper"),'
     insert(package / "probes/readings/kinds.py", "_TRAITS: dict[Kind, Traits] = {\n", traits)
-    add(package / "diagnosis/rules/dreaming.py", NEW_RULE)
+    add(package / "diagnosis/rules/cpu/dreaming.py", NEW_RULE)
     return package
 
 
 def add(module, source):
     module.write_text(source)
-    insert(module.with_name("__init__.py"), "_MODULES = (\n", f'"{module.stem}",')
+    insert(module.with_name("__init__.py"), "MODULES = (\n", f'"{module.stem}",')
 
 
 def insert(listing, opening, line):
@@ -86,7 +86,7 @@ def test_a_new_kind_is_found_and_a_new_rule_judges_it_live_and_in_a_replay(packa
 
 
 def test_a_rule_that_raises_fails_alone_except_under_the_tests(package, spawn, monkeypatch):
-    add(package / "diagnosis/rules/broken.py", BROKEN_RULE)
+    add(package / "diagnosis/rules/cpu/broken.py", BROKEN_RULE)
     watching = ("check", "--for", 0.1, "--interval", 0.1, "--pid", spawn("sleep", 60)[0].pid)
     under_test = run(package, *watching)
     assert under_test.stdout == ""

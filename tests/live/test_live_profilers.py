@@ -256,16 +256,14 @@ def test_several_processes_share_one_perf_and_keep_their_own_samples(native, sta
 
 
 def test_perf_does_not_spin_when_a_thread_of_a_real_server_exits(serve, models, attach):
-    """OpenMP ends the threads of a wide team, prefill's here, when a narrower one follows it."""
+    """OpenMP ends the threads of a wide team, prefill's here, when a narrower one follows."""
     program("perf")
     server = serve("-m", models.dense, "-c", 2048, "-t", 2, "-tb", 4)
     process = psutil.Process(server.pid)
+    server.complete(64, 1)
+    attached = {thread.id for thread in process.threads()}
     profiler = attach(server.pid)
-    with ThreadPoolExecutor() as pool:
-        prefill = pool.submit(server.complete, 1500, 1)
-        hits_until(profiler, lambda hits: hits)
-        attached = {thread.id for thread in process.threads()}
-        prefill.result()
+    hits_until(profiler, lambda hits: hits or not server.complete(64, 1))
     [record] = tools("record")
     with working(server, predict=16):
         wait_for(lambda: attached - {thread.id for thread in process.threads()}, "an exit")

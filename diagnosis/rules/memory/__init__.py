@@ -1,1 +1,12 @@
 """Rules about where the model lies, and whether it fits."""
+
+MODULES = (
+    "thrashing",
+    "cpu_fallback",
+    "driver_spill",
+    "vram_contention",
+    "partial_offload",
+    "ram_tight",
+    "context_oversized",
+    "needless_split",
+)
