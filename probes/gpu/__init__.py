@@ -14,17 +14,21 @@ from spilltop.probes.gpu.nvidia import NvidiaBackend
 from spilltop.probes.readings.gpu import Gpu, GpuState, GpuSurvey
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.runtime.background import Background
+from spilltop.probes.runtime.budget import Allowance
 
 # Drivers average their meters over up to a second, and stall for 0.1 s when a context opens.
 _SHORTEST_PERIOD_S = 0.5
 # Without persistence mode, the NVIDIA driver takes seconds to start.
 _SURVEY_TIMEOUT_S = 5.0
+_RESTART_TIMEOUT_S = 30.0
 
 
 class GpuProbe:
     """`root` is the folder that holds sys/ and proc/."""
 
-    def __init__(self, period_s: float, root: Path = Path("/")) -> None:
+    def __init__(
+        self, period_s: float, root: Path = Path("/"), allowance: Allowance | None = None
+    ) -> None:
         self._interest = Interest()
         # NVIDIA comes first, so that its cards keep the indices that nvidia-smi gives them.
         backends: tuple[Backend, ...] = (
@@ -34,7 +38,9 @@ class GpuProbe:
         self._period_s = max(period_s, _SHORTEST_PERIOD_S)
         self._unanswered_since: dict[Backend, float] = {}
         self._readers = {
-            backend: Background(backend.name, partial(self._ask, backend), self._period_s)
+            backend: Background(
+                backend.name, partial(self._ask, backend), self._period_s, allowance
+            )
             for backend in backends
         }
 
@@ -82,7 +88,8 @@ class GpuProbe:
 
     def _hangs(self, backend: Backend) -> bool:
         now = time.monotonic()
-        return now - self._unanswered_since.get(backend, now) > self._period_s
+        patience_s = _RESTART_TIMEOUT_S if _released(self._readers[backend]) else self._period_s
+        return now - self._unanswered_since.get(backend, now) > patience_s
 
 
 def survey_once() -> GpuSurvey:
@@ -98,12 +105,16 @@ def _starting(reader: Background[Report]) -> bool:
     return reader.newest is None and reader.error is None and not reader.stale
 
 
+def _released(reader: Background[Report]) -> bool:
+    return reader.newest is not None and reader.newest.released
+
+
 def _statuses(backend: Backend, reader: Background[Report]) -> tuple[SourceStatus, ...]:
     if reader.error:
         return (SourceStatus(backend.name, "failed", reader.error),)
-    if reader.stale:
+    if reader.stale and not _released(reader):
         remedy = "look for the driver's errors: sudo dmesg | tail"
         return (SourceStatus(backend.name, "stale", "the GPU driver does not answer", remedy),)
-    if reader.newest is None:
+    if reader.newest is None or reader.stale:
         return (SourceStatus(backend.name, "waiting", "the GPU driver is starting"),)
     return reader.newest.statuses

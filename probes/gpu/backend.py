@@ -24,6 +24,8 @@ class Report(Struct, frozen=True):
     statuses: tuple[SourceStatus, ...] = ()
     """Empty when the machine has no such hardware."""
     problem: DriverProblem | None = None
+    released: bool = False
+    """The driver has been let go, so the next read may wait seconds for it to start."""
 
 
 class Backend(Protocol):

@@ -25,12 +25,16 @@ class PciGpu:
         return self.path.name
 
     @property
+    def pci_id(self) -> str:
+        return ":".join(_identifier(self.path, file)[2:] for file in ("vendor", "device"))
+
+    @property
     def suspended(self) -> bool:
         """Ask this first: most other files, the link's included, wake the card."""
         return read_text(self.path / "power/runtime_status").startswith("suspend")
 
     def name(self, root: Path) -> str:
-        vendor_id, device_id = (_identifier(self.path, file)[2:] for file in ("vendor", "device"))
+        vendor_id, device_id = self.pci_id.split(":", 1)
         names = next(filter(None, (read_bytes(root / file) for file in _NAME_LISTS)), b"")
         entry = rf"\n{vendor_id}  .*(?:\n[\t#].*)*?\n\t{re.escape(device_id)}  (?:.*\[)?([^]\n]+)"
         found = re.search(entry.encode(), names)

@@ -3,13 +3,15 @@
 from spilltop.diagnosis.text import GIB
 from tests.support.load import working
 from tests.support.nvml_stand_in import POWER_CAP, NvmlStandIn, SimulatedGpu
-from tests.support.programs import software_gpu
+from tests.support.programs import VULKAN_BUILD, software_gpu
 
 
 def test_a_lowered_power_limit_is_named_and_then_gives_way_to_the_ceiling(
     serve, watch, models, tmp_path
 ):
-    server = serve("-m", models.tiny, "-c", 2048, "-ngl", 99, "-t", 1, env=software_gpu())
+    server = serve(
+        "-m", models.tiny, "-c", 2048, "-ngl", 99, "-t", 1, env=software_gpu(), build=VULKAN_BUILD
+    )
     busy = {"sm": 95, "mem": 80, "processes": {server.pid: 9 * GIB}}
     capped = SimulatedGpu(**busy, power_w=99, power_limit_w=100, reasons=POWER_CAP)
     nvml = NvmlStandIn(tmp_path, capped)
@@ -23,7 +25,17 @@ def test_a_lowered_power_limit_is_named_and_then_gives_way_to_the_ceiling(
 def test_a_process_that_holds_the_vram_is_named_as_the_cause_of_the_offload(
     serve, watch, spawn, models, tmp_path
 ):
-    server = serve("-m", models.dense, "-c", 4096, "-ngl", 10, "--no-warmup", env=software_gpu())
+    server = serve(
+        "-m",
+        models.dense,
+        "-c",
+        4096,
+        "-ngl",
+        10,
+        "--no-warmup",
+        env=software_gpu(),
+        build=VULKAN_BUILD,
+    )
     rival, _ = spawn("sleep", 600)
     held = {server.pid: GIB // 2, rival.pid: 11 * GIB}
     nvml = NvmlStandIn(tmp_path, SimulatedGpu(processes=held))

@@ -82,8 +82,9 @@ static double seconds(clockid_t clock) {
 }
 
 const char *nvmlErrorString(int error) { return "error from the stand-in"; }
-int nvmlInitWithFlags(u32 flags) { GET(0, "count"); return OK; }
-int nvmlShutdown(void) { return OK; }
+int open_sessions; /* for tests to read */
+int nvmlInitWithFlags(u32 flags) { GET(0, "count"); open_sessions++; return OK; }
+int nvmlShutdown(void) { open_sessions -= open_sessions > 0; return OK; }
 int nvmlSystemGetDriverVersion(char *out, u32 size) { return text(0, "driver", out, size); }
 int nvmlSystemGetCudaDriverVersion(u32 *out) { return number(0, "cuda", out); }
 int nvmlDeviceGetCount_v2(u32 *out) { return number(0, "count", out); }

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from spilltop.probes.gpu.backend import Interest, Report
 from spilltop.probes.gpu.drm.clients import Clients, Descriptors, find_descriptors
+from spilltop.probes.gpu.drm.kfd import find_node, with_bandwidth
 from spilltop.probes.gpu.drm.sensors import AmdSensors, IntelSensors, Sensors
 from spilltop.probes.gpu.pci import PciGpu, find_gpus, narrowest_link
 from spilltop.probes.readings.gpu import Card, Gpu
@@ -68,10 +69,12 @@ class _Device:
         self._pci = pci
         self._hops = pci.hops()
         self._sensors = _DRIVERS[pci.driver](root, pci.path)
-        self._card = Card(
-            index, pci.vendor, pci.name(root), pci.bus_id, unified=self._sensors.unified
+        self._kfd_node, unified = find_node(root, pci.path), self._sensors.unified
+        card = Card(
+            index, pci.vendor, pci.name(root), pci.bus_id, unified=unified, pci_id=pci.pci_id
         )
-        self._clients = Clients(root, pci.path, self._card.unified)
+        self._card = with_bandwidth(card, self._kfd_node)
+        self._clients = Clients(root, pci.path, self._kfd_node, unified)
         self._described = False
         self._alone_until = 0.0
 
@@ -97,7 +100,7 @@ class _Device:
         return replace(gpu, link=link, processes=processes)
 
     def _describe(self) -> Card:
-        card = self._sensors.describe(self._card)
+        card = with_bandwidth(self._sensors.describe(self._card), self._kfd_node)
         if card.unified:
             return card
         own, slot = narrowest_link(self._hops[:1], "max"), narrowest_link(self._hops, "max")

@@ -9,7 +9,6 @@ from spilltop.probes.gpu.backend import process_name
 from spilltop.probes.readings.gpu import GpuProcess
 from spilltop.probes.runtime.files import (
     list_names,
-    read_counters,
     read_int,
     read_link,
     read_text,
@@ -71,11 +70,11 @@ def parse_fdinfo(text: str) -> dict[str, int]:
 class Clients:
     """The users of one card."""
 
-    def __init__(self, root: Path, device: Path, unified: bool) -> None:
+    def __init__(self, root: Path, device: Path, kfd_node: Path | None, unified: bool) -> None:
         self._root = root
         self._unified = unified
         self._nodes = set(list_names(device / "drm") or ())
-        self._kfd_id = _kfd_id(root, self._nodes)
+        self._kfd_id = read_int(kfd_node / "gpu_id") if kfd_node else None
         self._engines: dict[tuple[int, str], tuple[int, int]] = {}
 
     def read(self, pids: frozenset[int], descriptors: Descriptors) -> tuple[GpuProcess, ...] | None:
@@ -142,11 +141,3 @@ def _engine_counters(info: dict[str, int]) -> list[tuple[str, int, int]]:
         for e in _CYCLED_ENGINES
     ]
     return [(engine, busy, elapsed) for engine, busy, elapsed in timed + cycled if busy is not None]
-
-
-def _kfd_id(root: Path, nodes: set[str]) -> int | None:
-    for node in (root / "sys/class/kfd/kfd/topology/nodes").glob("*"):
-        minor = read_counters(node / "properties", "drm_render_minor").get("drm_render_minor")
-        if f"renderD{minor}" in nodes:
-            return read_int(node / "gpu_id")
-    return None

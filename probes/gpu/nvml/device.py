@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from spilltop.probes.gpu.backend import scaled, with_system_memory
 from spilltop.probes.gpu.nvml.handle import Handle
 from spilltop.probes.gpu.nvml.processes import ProcessLister
+from spilltop.probes.gpu.nvml.steady import SteadyReadings
 from spilltop.probes.gpu.nvml.traffic import ByteCounters
 from spilltop.probes.readings.gpu import Card, Gpu, Link, Throttle
 from spilltop.probes.runtime.files import read_int
@@ -27,6 +28,7 @@ _REASON_CALLS = ("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
 _BUSY_PERCENT, _BUSY_BYTES_PER_S = 10, 500e6
 # An idle card gives its load and memory every period, and the rest once in this many.
 _IDLE_PERIODS = 3
+_LOAD_STEP_PERCENT = 25  # after which clocks, power and link are all in doubt
 _RESCALED_THROUGHPUT_DRIVER = "565."
 
 
@@ -37,10 +39,11 @@ class Device:
         self._instances = self._handle.instances()
         self._lister = ProcessLister(root)
         self.card = self._describe(index, driver_version)
-        counters = ByteCounters(self._handle.raw, self.card.own_link)
+        counters = ByteCounters(self._handle.raw, self.card.slot_link)
         self.counters = counters if not self.card.unified and counters.poll() else None
         self.busy = False
         self._gpu = Gpu(self.card)
+        self._steady = SteadyReadings()
         self._idle_reads_left = 0
 
     def read(self, working: bool) -> Gpu:
@@ -54,6 +57,9 @@ class Device:
         gpu = replace(gpu, sm_percent=sm, mem_percent=None if self.card.unified else mem)
         was_busy, self.busy = self.busy, working or _in_use(gpu)
         allocated = not self.card.unified and gpu.vram_used_bytes != self._gpu.vram_used_bytes
+        step = abs((sm or 0) - (self._gpu.sm_percent or 0))
+        if self.busy != was_busy or step >= _LOAD_STEP_PERCENT:
+            self._steady.forget()
         self._idle_reads_left -= 1
         if self.busy or was_busy or allocated or self._idle_reads_left <= 0:
             self._idle_reads_left = _IDLE_PERIODS
@@ -90,6 +96,7 @@ class Device:
             max_mem_clock_mhz=memory_mhz or None,
             unified=unified,
             simulated=SIMULATED_MARK in (driver_version or ""),
+            memory_bus_bits=bus_bits or None,
         )
 
     def _own_link(self, bus_id: str | None, slot_link: Link) -> Link | None:
@@ -121,8 +128,10 @@ class Device:
             gpu,
             pcie_rx_bytes_per_s=rx,
             pcie_tx_bytes_per_s=tx,
-            link=_link(get("CurrPcieLinkGeneration"), get("CurrPcieLinkWidth")),
-            pcie_replays=get("PcieReplayCounter"),
+            link=self._steady.get(
+                "link", lambda: _link(get("CurrPcieLinkGeneration"), get("CurrPcieLinkWidth"))
+            ),
+            pcie_replays=self._steady.get("replays", lambda: get("PcieReplayCounter")),
         )
 
     def _throughput(self, direction: int) -> float | None:
@@ -132,20 +141,23 @@ class Device:
         return scaled(self._handle.get("PcieThroughput", direction), 1e-3)
 
     def _with_details(self, gpu: Gpu) -> Gpu:
-        get, get_first = self._handle.get, self._handle.get_first
-        temperature = get_first(("TemperatureV", "Temperature"), pynvml.NVML_TEMPERATURE_GPU)
+        get, get_first, steady = self._handle.get, self._handle.get_first, self._steady.get
         # This call is the slowest, and an idle card's reasons say nothing.
-        reasons = get_first(_REASON_CALLS) if self.busy else None
+        reasons = steady("reasons", lambda: get_first(_REASON_CALLS)) if self.busy else None
         return replace(
             gpu,
-            power_w=scaled(get("PowerUsage"), 1000),
-            power_limit_w=scaled(get("EnforcedPowerLimit") or None, 1000),
-            temperature_c=scaled(temperature, 1),
-            sm_clock_mhz=get("ClockInfo", pynvml.NVML_CLOCK_SM),
-            mem_clock_mhz=get("ClockInfo", pynvml.NVML_CLOCK_MEM),
+            power_w=steady("power", lambda: scaled(get("PowerUsage"), 1000)),
+            power_limit_w=steady("limit", lambda: scaled(get("EnforcedPowerLimit") or None, 1000)),
+            temperature_c=steady("temperature", self._temperature_c),
+            sm_clock_mhz=steady("sm clock", lambda: get("ClockInfo", pynvml.NVML_CLOCK_SM)),
+            mem_clock_mhz=steady("mem clock", lambda: get("ClockInfo", pynvml.NVML_CLOCK_MEM)),
             throttles=None if reasons is None else _throttles(reasons),
             processes=self._lister.read(self._instances or [self._handle], self.busy),
         )
+
+    def _temperature_c(self) -> float | None:
+        calls = ("TemperatureV", "Temperature")
+        return scaled(self._handle.get_first(calls, pynvml.NVML_TEMPERATURE_GPU), 1)
 
 
 def _in_use(gpu: Gpu) -> bool:

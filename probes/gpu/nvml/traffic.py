@@ -23,7 +23,7 @@ _LEAST_S = 0.02  # the driver's own sample is no worse than a shorter stretch
 
 HEAVY_BYTES = _WRAP_BYTES // 16
 """In one period. Decode with every layer in VRAM moves tens of megabytes a second."""
-HEAVY_FOR_S = 900.0  # the next prompt will stream the weights again
+HEAVY_FOR_S = 10.0  # the decode after a prompt that streamed the weights needs no fast reads
 PRESUMED_HEAVY_S = 5.0  # a steady stream could leave the counters nearly unmoved at every read
 
 
@@ -91,29 +91,25 @@ class ByteCounters:
 
 
 class Poller:
+    """Has a thread only while there are counters to watch."""
+
     def __init__(self) -> None:
         self._counters: list[ByteCounters] = []
-        self._wanted = threading.Event()
-        self._closed = False
-        threading.Thread(target=self._run, name="pcie", daemon=True).start()
+        self._thread: threading.Thread | None = None
 
     def watch(self, counters: list[ByteCounters]) -> None:
         self._counters = counters
-        if counters:
-            self._wanted.set()
+        if counters and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._run, name="pcie", daemon=True)
+            self._thread.start()
 
     def close(self) -> None:
-        self._closed = True
-        self._wanted.set()
+        self._counters = []
 
     def _run(self) -> None:
-        while not self._closed:
-            if counters := self._counters:
-                pause_s = _POLL_SHARE_OF_WRAP * min(counter.wrap_s for counter in counters)
-                due_at = time.monotonic() + min(pause_s, _LONGEST_POLL_S)
-                for counter in counters:
-                    counter.poll()
-                time.sleep(max(due_at - time.monotonic(), 0.01))
-            else:
-                self._wanted.wait()
-                self._wanted.clear()
+        while counters := self._counters:
+            pause_s = _POLL_SHARE_OF_WRAP * min(counter.wrap_s for counter in counters)
+            due_at = time.monotonic() + min(pause_s, _LONGEST_POLL_S)
+            for counter in counters:
+                counter.poll()
+            time.sleep(max(due_at - time.monotonic(), 0.01))

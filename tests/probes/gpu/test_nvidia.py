@@ -11,10 +11,10 @@ import pynvml
 import pytest
 
 from spilltop.probes import gpu as gpu_module
-from spilltop.probes.gpu import GpuProbe
+from spilltop.probes.gpu import GpuProbe, nvidia
 from spilltop.probes.gpu.backend import Interest
 from spilltop.probes.gpu.nvidia import NvidiaBackend
-from spilltop.probes.gpu.nvml import traffic
+from spilltop.probes.gpu.nvml import steady, traffic
 from spilltop.probes.readings.gpu import Gpu, GpuProcess, GpuSurvey, Link
 from spilltop.probes.runtime.background import Background
 from tests.support import nvml_stand_in as codes
@@ -136,6 +136,7 @@ def test_light_traffic_takes_one_read_a_period_until_a_burst_comes(read, monkeyp
 
 
 def test_an_idle_card_is_asked_little_until_it_works(read, monkeypatch):
+    monkeypatch.setattr(steady, "HOLD_S", 1000)
     read(SimulatedGpu(raw={"rx_kb": None, "tx_kb": None}))
     power, counters, reasons = (
         spy_on(monkeypatch, f"nvmlDeviceGet{name}")
@@ -143,7 +144,7 @@ def test_an_idle_card_is_asked_little_until_it_works(read, monkeypatch):
     )
     for _ in range(6):
         assert read(SimulatedGpu()).power_w == 15
-    assert (power.call_count, counters.call_count, reasons.call_count) == (2, 2, 0)
+    assert (power.call_count, counters.call_count, reasons.call_count) == (1, 2, 0)
     assert read(SimulatedGpu(processes={42: GIB})).processes[0].pid == 42
     assert read(SimulatedGpu(sm=90, power_w=160)).power_w == 160
 
@@ -197,12 +198,12 @@ def test_mig_instances_answer_for_their_card(read):
 
 @pytest.mark.parametrize("error", [codes.GPU_LOST, 16, codes.UNKNOWN])
 def test_a_lost_card_keeps_its_name_spares_the_others_and_can_return(nvml, backend, error):
-    healthy = SimulatedGpu(raw=NO_PCIE)
+    healthy, served = SimulatedGpu(processes={42: GIB}, raw=NO_PCIE), Interest(frozenset({42}))
     nvml.show(healthy, healthy)
     first = backend.read(IDLE).gpus[0]
     nvml.show(SimulatedGpu(error=error), healthy)
     for _ in range(2):
-        report = backend.read(IDLE)
+        report = backend.read(served)
         assert (report.gpus[0], report.gpus[1].state) == (Gpu(first.card, "lost"), "ok")
         assert report.statuses[0].state == "failed"
     nvml.show(healthy, healthy)
@@ -249,6 +250,48 @@ def test_nvml_is_not_opened_while_the_card_is_suspended(read, tmp_path, monkeypa
     assert not opened.called
     write(card, {"power/runtime_status": "active"})
     assert read(SimulatedGpu()).state == "ok"
+
+
+def test_costly_readings_are_held_while_steady_but_a_passing_one_is_not(read, monkeypatch):
+    monkeypatch.setattr(steady, "HOLD_S", 1000)
+    spy = spy_on(monkeypatch, "nvmlDeviceGetCurrentClocksEventReasons")
+    assert read(SimulatedGpu(sm=90, reasons=0x8)).throttles == ("hardware-slowdown",)
+    assert [read(SimulatedGpu(sm=90)).throttles for _ in range(6)] == [()] * 6
+    assert spy.call_count == 3
+    assert read(SimulatedGpu(sm=30, power_w=70)).power_w == 70
+
+
+@pytest.fixture
+def sessions(nvml, monkeypatch):
+    monkeypatch.setattr(nvidia, "RELEASE_AFTER_S", -1)
+    count = ctypes.c_int.in_dll(pynvml.nvmlLib, "open_sessions")
+    count.value = 0
+    return count
+
+
+@pytest.mark.parametrize("cause", [WORKING, Interest(frozenset({42}))])
+def test_nvml_is_released_until_a_server_starts_or_works(read, sessions, tmp_path, cause):
+    pci = add_card(tmp_path, "nvidia", "nvidia", bus_id="000f:01:00.0")
+    card = read(SimulatedGpu(processes={7: 9 * GIB})).card
+    assert (read(SimulatedGpu()), sessions.value) == (Gpu(card, vram_total_bytes=12 * GIB), 0)
+    write(pci, {"power/runtime_status": "suspended"})
+    assert read(SimulatedGpu()).state == "suspended"
+    write(pci, {"power/runtime_status": "active"})
+    assert (read(SimulatedGpu()).state, sessions.value) == ("ok", 0)
+    assert (read(SimulatedGpu(sm=70), cause).sm_percent, sessions.value) == (70, 1)
+
+
+@pytest.mark.parametrize(("held", "still_open"), [({42: 1 << 20}, 1), ({7: 9 * GIB}, 1), ({}, 0)])
+def test_beside_an_idle_server_only_an_empty_card_is_released(read, sessions, held, still_open):
+    for _ in range(3):
+        gpu = read(SimulatedGpu(processes=held), Interest(frozenset({42})))
+    assert (sessions.value, gpu.vram_used_bytes) == (still_open, sum(held.values()))
+    assert [process.pid for process in gpu.processes] == list(held)
+
+
+def test_a_lost_card_is_released_between_retries_so_that_it_can_be_reset(read, sessions):
+    assert (read(SimulatedGpu(error=codes.GPU_LOST)).state, sessions.value) == ("lost", 0)
+    wait_for(lambda: read(SimulatedGpu()).state == "ok", "the card to return")
 
 
 @pytest.fixture
