@@ -1,31 +1,58 @@
-"""Runs the screen over a stream of Frames."""
+"""The app: the keys that work on every screen, and when to draw."""
 
 import asyncio
-import math
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from typing import ClassVar, cast
 
-from textual import events
-from textual.app import App, ComposeResult
+from textual.app import App
+from textual.binding import Binding, BindingType
+from textual.screen import Screen
 
 from spilltop.diagnosis.frame import Frame
-from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.canvas import Canvas
 from spilltop.tui.drawing.charset import speaks_unicode
-from spilltop.tui.driver import Terminal
-from spilltop.tui.layout import Captions, screen_rows
-from spilltop.tui.playback.history import GAP_INTERVALS
+from spilltop.tui.driver import Terminal, write
+from spilltop.tui.panels.footer import LIVE, PAUSED, QUIT, SAVE, SERVERS, VIEWS
+from spilltop.tui.playback.feed import Feed
 from spilltop.tui.playback.redraw import worth_drawing
 from spilltop.tui.playback.viewer import Viewer
+from spilltop.tui.screens.base import Captions, MonitorScreen
+from spilltop.tui.screens.dmon import DmonScreen
+from spilltop.tui.screens.evidence import EvidenceScreen
+from spilltop.tui.screens.findings import FindingsScreen
+from spilltop.tui.screens.help import HelpScreen
+from spilltop.tui.screens.hotspots import HotspotsScreen
+from spilltop.tui.screens.overview import OverviewScreen
+from spilltop.tui.screens.requests import RequestsScreen
+from spilltop.tui.screens.sources import SourcesScreen
 
+_VIEWS: dict[str, type[MonitorScreen]] = {
+    "dmon": DmonScreen,
+    "evidence": EvidenceScreen,
+    "findings": FindingsScreen,
+    "help": HelpScreen,
+    "hotspots": HotspotsScreen,
+    "requests": RequestsScreen,
+    "sources": SourcesScreen,
+}
 _NOTICE_S = 15
-_SILENCE_CHECK_S = 2
 _EXIT_PATIENCE_S = 2
 """How long a terminal that takes no output may delay the exit."""
+
+_EVIDENCE = "The evidence for the verdict, and what could not be checked."
+_FINDINGS = "Findings, with their times. Enter opens one and j jumps to its moment."
+_TABLES = "CPU hotspots, the dmon table, requests, sources."
+_PAUSE = "Pause or go live. Sampling goes on meanwhile."
+_REWIND = "Rewind through the last hour, ten times as fast with shift."
+_JUMP = "Jump to the previous or the next finding."
+_ZOOM = "Zoom the timeline out or in."
+_SERVER = "Show the next server, and stay on it."
+_SAVE = "Save the last hour as a recording, or this moment as a Markdown report."
+_ESCAPE = "Close a view. From the overview, go live and follow the busy server."
 
 
 def show(
@@ -38,138 +65,180 @@ def show(
 ) -> None:
     """Returns when the user quits. Raises what `frames` raises, and SystemExit after a signal."""
     app = Monitor(frames, banner, save_recording, save_report, on_hotspots)
+    loop = asyncio.new_event_loop()
 
     def end(number: int, _: object) -> None:
         signal.alarm(_EXIT_PATIENCE_S)
-        app.soon(partial(app.exit, return_code=128 + number))
+        loop.call_soon_threadsafe(app.call_later, partial(app.exit, return_code=128 + number))
 
     endings = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
     handlers = {n: signal.signal(n, end) for n in endings if signal.getsignal(n) != signal.SIG_IGN}
     try:
-        app.run(mouse=False, loop=app.loop)  # with the mouse left alone, text can be selected
+        failure = app.run(mouse=False, loop=loop)  # without the mouse, text can be selected
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
         signal.alarm(0)
-        app.loop.close()
-    if app.failure:
-        raise app.failure
+        loop.close()
+    if failure:
+        raise failure
     if app.return_code:
         raise SystemExit(app.return_code)
 
 
-class Monitor(App[None], inherit_bindings=False):
+class Monitor(App[BaseException], inherit_bindings=False):
+    """Its result is the error that ended it, if one did."""
+
     ENABLE_COMMAND_PALETTE = False
-    CSS = "Screen { overflow: hidden; }"
+    # The help lists the keys that have a tooltip, and the footer those that have a description.
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "toggle_view('evidence')", tooltip=_EVIDENCE),
+        Binding("f", "toggle_view('findings')", "findings", tooltip=_FINDINGS, group=VIEWS),
+        Binding("h", "toggle_view('hotspots')", "hotspots", tooltip=_TABLES, group=VIEWS),
+        Binding("d", "toggle_view('dmon')", "dmon", tooltip=_TABLES, group=VIEWS),
+        Binding("r", "toggle_view('requests')", "requests", tooltip=_TABLES, group=VIEWS),
+        Binding("s", "toggle_view('sources')", "sources", tooltip=_TABLES, group=VIEWS),
+        Binding("?", "toggle_view('help')"),
+        Binding("p", "toggle_pause", "pause", tooltip=_PAUSE, group=LIVE),
+        Binding("left", "scrub(-1)", "rewind", tooltip=_REWIND, group=LIVE),
+        Binding("right", "scrub(1)", tooltip=_REWIND),
+        Binding("shift+left", "scrub(-10)"),
+        Binding("shift+right", "scrub(10)"),
+        Binding("[", "jump(-1)", tooltip=_JUMP),
+        Binding("]", "jump(1)", tooltip=_JUMP),
+        Binding("-", "zoom(1)", "zoom", key_display="-+", tooltip=_ZOOM, group=LIVE),
+        Binding("+", "zoom(-1)", tooltip=_ZOOM),
+        Binding("=", "zoom(-1)"),
+        Binding("tab", "next_server(1)", "server", tooltip=_SERVER, group=SERVERS),
+        Binding("shift+tab", "next_server(-1)"),
+        Binding("w", "save_recording", "save", tooltip=_SAVE, group=SAVE),
+        Binding("m", "save_report", "report", tooltip=_SAVE, group=SAVE),
+        Binding("escape", "follow", tooltip=_ESCAPE),
+        Binding("q", "quit", "quit", tooltip="Quit.", group=QUIT),
+        Binding("ctrl+c", "quit"),
+        Binding("ctrl+z", "suspend_process"),
+        Binding("ctrl+l", "repaint"),
+        # The same keys, as the footer names them during a pause.
+        Binding("p", "toggle_pause", "live", group=PAUSED),
+        Binding("left", "scrub(-1)", "scrub", key_display="←→", group=PAUSED),
+        Binding("-", "zoom(1)", "zoom", key_display="-+", group=PAUSED),
+        Binding("[", "jump(-1)", "finding", key_display="[]", group=PAUSED),
+    ]
 
     def __init__(
         self,
         frames: Iterator[Frame],
-        banner: str,
-        save_recording: Callable[[], str] | None,
-        save_report: Callable[[Frame], str] | None,
-        on_hotspots: Callable[[bool], None] | None,
+        banner: str = "",
+        save_recording: Callable[[], str] | None = None,
+        save_report: Callable[[Frame], str] | None = None,
+        on_hotspots: Callable[[bool], None] | None = None,
     ) -> None:
         super().__init__(driver_class=Terminal, ansi_color=True)
-        self.loop = asyncio.new_event_loop()
-        self.failure: BaseException | None = None
-        self._frames, self._on_hotspots = frames, on_hotspots
+        self.viewer = Viewer()
+        self.canvas = Canvas(unicode=speaks_unicode(), colour=not self.no_color)
+        self._feed = Feed(frames, self.viewer.receive, self._draw_news)
+        self._captions = Captions(banner)
         self._save_recording, self._save_report = save_recording, save_report
-        offered = {"w save": save_recording, "m report": save_report}
-        self._captions = Captions(banner, save_keys=tuple(k for k in offered if offered[k]))
-        self._canvas = Canvas(self._write, unicode=speaks_unicode(), colour=not self.no_color)
-        self._viewer = Viewer()
-        self._viewer_lock = threading.Lock()
-        self._received_at = self._noticed_at = time.monotonic()
-        self._interval_s = math.inf
-        self._ended = self._draw_due = False
+        self._on_hotspots, self._hotspots_shown = on_hotspots, False
+        self._drawn: Frame | None = None
 
-    def compose(self) -> ComposeResult:
-        yield self._canvas
+    @property
+    def view(self) -> MonitorScreen:
+        return cast(MonitorScreen, self.screen)
+
+    def get_default_screen(self) -> OverviewScreen:
+        return OverviewScreen(self.viewer, self.canvas)
 
     def on_mount(self) -> None:
-        threading.Thread(target=self._receive, name="frames", daemon=True).start()
-        self.set_interval(_SILENCE_CHECK_S, self._check_captions)
+        self.screen_change_signal.subscribe(self, self._tell_of_hotspots, immediate=True)
+        self._feed.start()
+
+    def on_unmount(self) -> None:
+        self._feed.stop()
 
     def on_resize(self) -> None:
-        self.call_after_refresh(self._draw, afresh=True)
+        self.call_next(self.action_repaint)
 
-    def on_key(self, event: events.Key) -> None:
-        event.prevent_default()
-        key = event.character if event.character and event.is_printable else event.key
-        if key in ("q", "ctrl+c"):
-            self.exit()
-            return
-        if key == "ctrl+z":
-            self.action_suspend_process()
-            return
+    def on_key(self) -> None:
         self._captions.notice = ""
-        with self._viewer_lock:
-            was_open = self._viewer.view == "hotspots"
-            self._viewer.press(key)
-            scene = self._viewer.scene()
-        if self._on_hotspots and was_open != (self._viewer.view == "hotspots"):
-            self._on_hotspots(not was_open)
-        if key == "w" and self._save_recording:
+        self.call_next(self.draw)  # after the key's action
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "save_recording":
+            return self._save_recording is not None
+        if action == "save_report":
+            return self._save_report is not None
+        return action != "toggle_view" or self.viewer.history.latest is not None
+
+    def action_toggle_view(self, name: str) -> None:
+        was_open = type(self.screen) is _VIEWS[name]
+        self.action_overview()
+        if not was_open:
+            self.push_screen(_VIEWS[name](self.viewer, self.canvas))
+
+    def action_overview(self) -> None:
+        while len(self.screen_stack) > 1:
+            self.pop_screen()
+
+    def action_toggle_pause(self) -> None:
+        self.viewer.toggle_pause()
+
+    def action_scrub(self, columns: int) -> None:
+        self.viewer.scrub(columns)
+
+    def action_jump(self, direction: int) -> None:
+        if episode := self.viewer.next_episode(direction):
+            self.viewer.jump_to(episode)
+            self.action_overview()
+
+    def action_zoom(self, steps_out: int) -> None:
+        self.viewer.zoom(steps_out)
+
+    def action_next_server(self, step: int) -> None:
+        self.viewer.choose_server(step)
+
+    def action_follow(self) -> None:
+        self.viewer.follow()
+
+    def action_save_recording(self) -> None:
+        if self._save_recording:
             self._save(self._save_recording)
-        elif key == "m" and self._save_report and scene:
+
+    def action_save_report(self) -> None:
+        if self._save_report and (scene := self.viewer.scene()):
             self._save(partial(self._save_report, scene.frame))
-        self._draw(afresh=key == "ctrl+l")
 
-    def soon(self, action: Callable[[], object]) -> None:
-        """Runs it on the screen's thread, unless the screen has closed."""
-        with suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(self.call_later, action)
+    def action_repaint(self) -> None:
+        self.canvas.clear()
+        self.draw()
 
-    def _receive(self) -> None:
-        """Frames go into the history on this thread, so a slow terminal loses none of them."""
-        drawn = None
-        try:
-            for frame in self._frames:
-                if self.loop.is_closed():
-                    return
-                with self._viewer_lock:
-                    self._viewer.receive(frame)
-                now = time.monotonic()
-                self._interval_s = now - self._received_at if drawn else math.inf
-                self._received_at = now
-                wanted = self._captions.status or self._viewer.view == "dmon"
-                if wanted or worth_drawing(frame, drawn):
-                    drawn = frame
-                    if not self._draw_due:  # a slow terminal skips to the newest Frame
-                        self._draw_due = True
-                        self.soon(self._draw)
-        except BaseException as error:
-            self.failure = error
-            self.soon(self.exit)
+    def draw(self) -> None:
+        self._captions.status = self._feed.status()
+        self._drawn = self._feed.latest
+        width, height = self.size
+        with self.viewer.lock:
+            rows = self.view.rows(self._captions, width, height)
+        if (patches := self.canvas.update(rows, width)) is None:
+            self.screen.refresh()
         else:
-            self._ended = True
-            self.soon(self._draw)
+            write(self, patches)
 
-    def _draw(self, afresh: bool = False) -> None:
-        self._draw_due = False
-        self._captions.status = self._status()
-        with self._viewer_lock:
-            rows = screen_rows(self._viewer, self._captions, *self.size)
-        self._canvas.show(rows, self.size.width, afresh=afresh)
+    def _draw_news(self) -> None:
+        try:
+            frame = self._feed.latest
+            if self._feed.failure:
+                self.exit(self._feed.failure)
+            elif self._feed.status() != self._captions.status or (
+                frame and (self.view.DRAWS_EVERY_FRAME or worth_drawing(frame, self._drawn))
+            ):
+                self.draw()
+        except Exception as error:  # Textual does not see this callback, and would carry on
+            self.exit(error)
 
-    def _write(self, codes: str) -> None:
-        if self._driver:
-            self._driver.write(codes)
-
-    def _status(self) -> str:
-        if self._ended:
-            return "ENDED"
-        silent_s = time.monotonic() - self._received_at
-        if silent_s > GAP_INTERVALS * max(self._interval_s, 1):
-            return f"STALE {duration(silent_s)}"
-        return ""
-
-    def _check_captions(self) -> None:
-        if self._captions.notice and time.monotonic() - self._noticed_at > _NOTICE_S:
-            self._announce("")
-        elif self._status() != self._captions.status:
-            self._draw()
+    def _tell_of_hotspots(self, screen: Screen[object]) -> None:
+        was_shown, self._hotspots_shown = self._hotspots_shown, isinstance(screen, HotspotsScreen)
+        if self._on_hotspots and self._hotspots_shown != was_shown:
+            self._on_hotspots(self._hotspots_shown)
 
     def _save(self, save: Callable[[], str]) -> None:
         def run() -> None:
@@ -177,11 +246,19 @@ class Monitor(App[None], inherit_bindings=False):
                 outcome = save()
             except Exception as error:  # a failed save must not end the monitor
                 outcome = f"could not save: {error}"
-            self.soon(partial(self._announce, outcome))
+            with suppress(RuntimeError):  # the app has closed
+                self.call_later(self._announce, outcome)
 
         self._announce("saving…")
+        # Not one of Textual's workers, for which the exit would wait.
         threading.Thread(target=run, name="save", daemon=True).start()
 
     def _announce(self, notice: str) -> None:
-        self._captions.notice, self._noticed_at = notice, time.monotonic()
-        self._draw()
+        def withdraw() -> None:
+            if self._captions.notice is notice:
+                self._captions.notice = ""
+                self.draw()
+
+        self._captions.notice = notice
+        self.set_timer(_NOTICE_S, withdraw)
+        self.draw()

@@ -1,4 +1,7 @@
-"""Textual's terminal driver, made to rest while no key comes and to outlive its terminal."""
+"""Textual's terminal driver, made to rest while no key comes and to outlive its terminal.
+
+This is the one file that uses Textual's private names. The pin on Textual is set for them.
+"""
 
 import codecs
 import os
@@ -9,11 +12,18 @@ from contextlib import suppress
 from typing import Any
 
 from textual._xterm_parser import XTermParser
+from textual.app import App
 from textual.drivers.linux_driver import LinuxDriver
 
 _ESCAPE_WAIT_S = 0.05
 _ESCAPE_WAITS = 6
 """After a key, the parser is asked this often whether a lone escape has timed out."""
+
+
+def write(app: App[Any], codes: str) -> None:
+    """Sends them to the terminal, past Textual's compositor."""
+    if app._driver:
+        app._driver.write(codes)
 
 
 class Terminal(LinuxDriver):

@@ -82,7 +82,7 @@ SOURCES = (
     SourceStatus("nvml", "ok", "1 GPU"),
     SourceStatus("log", "missing", "the output goes to a terminal", "add --log FILE", PID),
 )
-CALM = {resource: Pressure(0.0, 0.0) for resource in ("memory", "io", "cpu")}
+NO_PRESSURE = {resource: Pressure(0.0, 0.0) for resource in ("memory", "io", "cpu")}
 
 
 def verdict_of(finding):
@@ -164,7 +164,7 @@ def frame(second=0, findings=(), **changes):
         servers=(server(verdict=verdict),),
         gpus=(gpu(),),
         host=HostFrame("Ryzen 5 5600", 12, 6.2, 32 * GIB, 26 * GIB, 0, PagingRates(0, 0, 0)),
-        pressure=CALM,
+        pressure=NO_PRESSURE,
         findings=tuple(findings),
         sources=SOURCES,
     )
@@ -204,7 +204,10 @@ def working(second, findings=()):
 def thrashing(second):
     noise = random.Random(second).uniform
     base = frame(second, (THRASHING, STARVED))
-    pressure = CALM | {"memory": Pressure(noise(40, 60), 38), "io": Pressure(noise(20, 40), 8)}
+    pressure = NO_PRESSURE | {
+        "memory": Pressure(noise(40, 60), 38),
+        "io": Pressure(noise(20, 40), 8),
+    }
     slow = server(
         verdict=base.verdict,
         decode_tokens_per_s=noise(0.5, 1),

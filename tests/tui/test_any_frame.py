@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from spilltop.tui.drawing.charset import to_ascii
 from spilltop.tui.drawing.rows import wrap
 from tests.tui import frames
-from tests.tui.screen import Screen
+from tests.tui.display import Display
 
 HOSTILE = ["", "\x1b[2J\x1b]0;x\x07", "[bold red]a[/]", "a\nb\tc\u202e", "模型🙂é" * 30, "x" * 300]
 KEYS = [*"?fhdrspj[]-+", "enter", "escape", "tab", "left", "right", "up", "down", "home", "end"]
@@ -45,7 +45,7 @@ def garbled(value, kind, chance):
 
 
 def assert_fits(screen):
-    width, height = screen.size
+    width, height = screen.app.size
     lines = screen.lines()
     assert len(lines) == height
     for line in lines:
@@ -55,25 +55,25 @@ def assert_fits(screen):
 
 @pytest.mark.parametrize("key", VIEWS)
 def test_every_size_down_to_one_cell_is_filled_exactly(key):
-    screen = Screen(crowded(0), crowded(1)).press(key)
+    screen = Display(crowded(0), crowded(1)).press(key)
     for width in (1, 2, 7, 21, 40, 56, 80, 110, 200):
         for height in (1, 2, 4, 7, 12, 24, 50):
-            screen.size = width, height
+            screen.resize(width, height)
             assert_fits(screen)
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_garbled_frames_and_random_keys_leave_the_layout_whole(seed):
-    chance, screen = random.Random(seed), Screen()
+    chance, screen = random.Random(seed), Display()
     for second in range(25):
         screen.receive(replace(garbled(crowded(second), None, chance), elapsed_s=second))
-        screen.size = chance.randint(1, 200), chance.randint(1, 50)
+        screen.resize(chance.randint(1, 200), chance.randint(1, 50))
         assert_fits(screen.press(chance.choice(KEYS)))
         assert_fits(screen.press("escape"))
 
 
 def test_all_that_the_screen_itself_draws_has_an_ascii_form():
-    screen = Screen(*frames.story(), crowded(121), size=(200, 90))
+    screen = Display(*frames.story(), crowded(121), size=(200, 90))
     for key in ("left", *VIEWS):
         text = screen.press(key).text.replace("?", "")
         assert "?" not in to_ascii(text)

@@ -1,108 +1,130 @@
-"""The one widget. It shows rows, and sends the terminal only the cells that changed.
+"""What the terminal shows, kept so that only the cells that change need be sent.
 
-Textual paints it whole through the Line API, at the start and after a resize. Its own partial
-updates resend each changed row, which is most of the screen while graphs scroll.
+Textual paints it whole through the Line API: at the start, after a resize and on a change of
+screen. Its own partial updates resend each changed row, which is most rows while graphs scroll.
 """
 
 import re
-from collections.abc import Callable
-from functools import cache
-from itertools import groupby
-from operator import ne
+from codecs import utf_16_le_encode
 from typing import NamedTuple
 
 from rich.segment import Segment
-from rich.style import Style
-from textual.geometry import Region
+from rich.style import Style as RichStyle
 from textual.strip import Strip
-from textual.widget import Widget
 
 from spilltop.diagnosis.text import plain
 from spilltop.tui.drawing.charset import to_ascii
 from spilltop.tui.drawing.rows import Row, fit, is_narrow
-from spilltop.tui.drawing.styles import PLAIN, Ink
+from spilltop.tui.drawing.styles import PLAIN, Style
 
 # Over a few unchanged cells, writing them again is shorter than moving the cursor.
-_CHANGED = re.compile(b"\1+(?:\0{1,3}\1+)*")
+_CHANGED = re.compile(rb"[^\0]+(?:\0{1,3}[^\0]+)*")
+_SAME_STYLE = re.compile(r"(.)\1*", re.DOTALL)
 
 
 class Line(NamedTuple):
     text: str
-    inks: list[Ink]
-    """One for each character."""
+    styles: str
+    """A letter for the style of each character."""
+    narrow: bool
+    """Whether each character takes one cell."""
 
 
-class Canvas(Widget):
-    def __init__(self, write: Callable[[str], None], *, unicode: bool, colour: bool) -> None:
-        super().__init__()
-        self._write, self._unicode, self._colour = write, unicode, colour
-        self._rows: list[Row] = []
+class _Palette(dict[Style, str]):
+    """Gives each style a letter when it is first used."""
+
+    def __init__(self, colour: bool) -> None:
+        self._colour = colour
+        self.rich_styles: dict[str, RichStyle] = {}
+        self.codes: dict[str, str] = {}
+        """Each resets the terminal's style and sets the letter's."""
+
+    def __missing__(self, style: Style) -> str:
+        letter = self[style] = chr(len(self))
+        parsed = RichStyle.parse(style)
+        self.rich_styles[letter] = parsed = parsed if self._colour else parsed.without_color
+        self.codes[letter] = parsed.render(" ").partition(" ")[0].replace("[", "[0;") or "\x1b[m"
+        return letter
+
+
+class Canvas:
+    def __init__(self, *, unicode: bool, colour: bool) -> None:
+        self._unicode = unicode
+        self._palette = _Palette(colour)
+        self.rows: list[Row] = []
         self._lines: list[Line] = []
         self._width = 0
 
-    def show(self, rows: list[Row], width: int, *, afresh: bool = False) -> None:
-        if afresh or width != self._width or len(rows) != len(self._rows):
+    def clear(self) -> None:
+        self.rows = []
+
+    def update(self, rows: list[Row], width: int) -> str | None:
+        """What to send the terminal, or None if it has to be painted whole."""
+        shown, self.rows = self.rows, rows
+        if width != self._width or len(rows) != len(shown):
             self._width = width
             self._lines = [self._line(row) for row in rows]
-            self.refresh()
-        else:
-            patches = []
-            for y, (old, new) in enumerate(zip(self._rows, rows, strict=True)):
-                if old != new:
-                    shown, self._lines[y] = self._lines[y], self._line(new)
-                    patches.append(patch(y, shown, self._lines[y], colour=self._colour))
-            self._write("".join(patches))
-        self._rows = rows
+            return None
+        patches = []
+        for y, (old, new) in enumerate(zip(shown, rows, strict=True)):
+            if old != new:
+                line = self._line(new)
+                patches.append(self._patch(y, self._lines[y], line))
+                self._lines[y] = line
+        return "".join(patches)
 
-    def render_lines(self, crop: Region) -> list[Strip]:
-        """Without Textual's cache, which knows nothing of the patches."""
-        return [self.render_line(y).crop_extend(crop.x, crop.right, None) for y in crop.line_range]
-
-    def render_line(self, y: int) -> Strip:
-        line = self._lines[y] if y < len(self._lines) else Line("", [])
-        spans = _spans(line, 0, len(line.text))
-        return Strip(Segment(text, _style(ink, self._colour)) for text, ink in spans)
+    def strip(self, y: int) -> Strip:
+        text, styles, _ = self._lines[y] if y < len(self._lines) else ("", "", True)
+        return Strip(
+            Segment(text[run.start() : run.end()], self._palette.rich_styles[run[1]])
+            for run in _SAME_STYLE.finditer(styles)
+        )
 
     def _line(self, row: Row) -> Line:
-        texts, inks = [], []
-        for text, ink in fit(row, self._width):
-            texts.append(plain(text) if self._unicode else to_ascii(plain(text)))
-            inks += [ink] * len(texts[-1])
-        return Line("".join(texts), inks)
+        palette, width = self._palette, self._width
+        text = "".join([text for text, _ in row])
+        narrow = is_narrow(text)
+        if not narrow or len(text) > width:
+            row = [(self._printable(text), style) for text, style in fit(row, width)]
+            text = "".join([text for text, _ in row])
+            narrow = is_narrow(text)
+        elif not self._unicode:
+            text = to_ascii(text)
+        styles = "".join([palette[style] * len(text) for text, style in row])
+        if narrow:
+            text, styles = text.ljust(width), styles.ljust(width, palette[PLAIN])
+        return Line(text, styles, narrow)
+
+    def _printable(self, text: str) -> str:
+        return plain(text) if self._unicode else to_ascii(plain(text))
+
+    def _patch(self, y: int, old: Line, new: Line) -> str:
+        """The escape codes and text that turn one line into the other."""
+        text, styles, _ = new
+        switch_to = self._palette.codes
+        current = unstyled = self._palette[PLAIN]
+        codes: list[str] = []
+        for start, stop in _changes(old, new) if old.narrow and new.narrow else [(0, len(text))]:
+            codes.append(f"\x1b[{start + 1}G" if codes else f"\x1b[{y + 1};{start + 1}H")
+            while start < stop:
+                letter = styles[start]
+                end = stop - len(styles[start:stop].lstrip(letter))
+                if letter != current:
+                    codes.append(switch_to[current := letter])
+                codes.append(text[start:end])
+                start = end
+        if current != unstyled:
+            codes.append(switch_to[unstyled])
+        return "".join(codes)
 
 
-def patch(y: int, old: Line, new: Line, *, colour: bool) -> str:
-    """The escape codes and text that turn one line into the other."""
-    stretches = [(0, len(new.text))]
-    if is_narrow(old.text + new.text):
-        changed = bytes(map(ne, zip(*old, strict=True), zip(*new, strict=True)))
-        stretches = [match.span() for match in _CHANGED.finditer(changed)]
-    codes: list[str] = []
-    current = PLAIN
-    for start, stop in stretches:
-        codes.append(f"\x1b[{start + 1}G" if codes else f"\x1b[{y + 1};{start + 1}H")
-        for text, ink in _spans(new, start, stop):
-            codes.append(text if ink == current else _switch_to(ink, colour) + text)
-            current = ink
-    return "".join(codes) + ("" if current == PLAIN else _switch_to(PLAIN, colour))
+def _changes(old: Line, new: Line) -> list[tuple[int, int]]:
+    """The stretches that differ. As integers, all the cells are compared in one step."""
+    differing = _bits(old.text) ^ _bits(new.text) | _bits(old.styles) ^ _bits(new.styles)
+    a_byte_a_cell = (differing | differing >> 8).to_bytes(2 * len(new.text), "little")[::2]
+    return [match.span() for match in _CHANGED.finditer(a_byte_a_cell)]
 
 
-def _spans(line: Line, start: int, stop: int) -> Row:
-    spans = []
-    for ink, run in groupby(line.inks[start:stop]):
-        stop = start + len(list(run))
-        spans.append((line.text[start:stop], ink))
-        start = stop
-    return spans
-
-
-@cache
-def _style(ink: Ink, colour: bool) -> Style:
-    return Style.parse(ink) if colour else Style.parse(ink).without_color
-
-
-@cache
-def _switch_to(ink: Ink, colour: bool) -> str:
-    """Resets the style and sets this one, in a single code."""
-    opening = _style(ink, colour).render(" ").partition(" ")[0]
-    return opening.replace("[", "[0;") or "\x1b[m"
+def _bits(narrow_text: str) -> int:
+    """Sixteen for each character."""
+    return int.from_bytes(utf_16_le_encode(narrow_text)[0], "little")

@@ -7,7 +7,7 @@ import unicodedata
 
 from rich.cells import cell_len
 
-_LOOKALIKES = dict(
+_ASCII_FORMS = dict(
     zip(
         "▁▂▃▄▅▆▇█▓▒░━─│┐┘╵·…–—×°›←→↑↓○●◆▲■",
         "..::==##%+:=-|++'.~--x ><>^vo*i!X",
@@ -30,7 +30,7 @@ def to_ascii(text: str) -> str:
 
 
 def _stand_in(character: str) -> str:
-    if character in _LOOKALIKES:
-        return _LOOKALIKES[character]
+    if character in _ASCII_FORMS:
+        return _ASCII_FORMS[character]
     unaccented = unicodedata.normalize("NFD", character)[0]
     return unaccented if unaccented.isascii() else "?" * cell_len(character)

@@ -7,18 +7,18 @@ from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.frame.machine import GpuFrame
 from spilltop.diagnosis.text import GIB, size
 from spilltop.tui.drawing.rows import Span
-from spilltop.tui.drawing.styles import FAINT, PLAIN, Ink
+from spilltop.tui.drawing.styles import FAINT, PLAIN, Style
 
 MISSING = "–"
 
 
-def figure(value: float | None, write: Callable[[float], str], ink: Ink = PLAIN) -> Span:
-    return (MISSING, FAINT) if value is None else (write(value), ink)
+def figure(value: float | None, write: Callable[[float], str], style: Style = PLAIN) -> Span:
+    return (MISSING, FAINT) if value is None else (write(value), style)
 
 
-def optional(value: float | None, write: Callable[[float], str], ink: Ink = PLAIN) -> Span:
+def optional(value: float | None, write: Callable[[float], str], style: Style = PLAIN) -> Span:
     """For a list of facts, which leaves out those that are unknown."""
-    return "" if value is None else write(value), ink
+    return "" if value is None else write(value), style
 
 
 def percent(value: float) -> str:

@@ -8,9 +8,9 @@ from itertools import zip_longest
 from rich.cells import cell_len, chop_cells, set_cell_size
 
 from spilltop.diagnosis.text import plain
-from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, STRONG, Ink
+from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, STRONG, Style
 
-Span = tuple[str, Ink]
+Span = tuple[str, Style]
 Row = list[Span]
 
 MARGIN: Span = (" ", PLAIN)
@@ -44,10 +44,10 @@ def clip(row: Row, width: int) -> Row:
     if length(row) <= width:
         return row
     clipped: Row = []
-    for text, ink in row if width > 0 else ():
+    for text, style in row if width > 0 else ():
         if cells(text) >= width:
-            return [*clipped, (set_cell_size(plain(text), width - 1) + "…", ink)]
-        clipped.append((text, ink))
+            return [*clipped, (set_cell_size(plain(text), width - 1) + "…", style)]
+        clipped.append((text, style))
         width -= cells(text)
     return clipped
 
@@ -94,7 +94,7 @@ def wrap(
     lead: Row, span: Span, width: int, limit: int = 1000, indent: int | None = None
 ) -> list[Row]:
     """Text that follows `lead`, on at most `limit` rows. The later ones hang under the first."""
-    text, ink = span
+    text, style = span
     indent = length(lead) if indent is None else indent
     later_room = max(width - indent, 2)
     room = max(width - length(lead), 2)
@@ -114,7 +114,7 @@ def wrap(
     if len(lines) > last:
         lines[last:] = [" ".join(lines[last:])]
     leads = [lead] + [[blank(indent)]] * (len(lines) - 1)
-    return [clip([*head, (line, ink)], width) for head, line in zip(leads, lines, strict=True)]
+    return [clip([*head, (line, style)], width) for head, line in zip(leads, lines, strict=True)]
 
 
 def remedy(text: str, width: int) -> list[Row]:
@@ -137,9 +137,9 @@ def rule(title: str, width: int, *notes: Span) -> Row:
     return [*left, ("─" * (width - length(left) - length(right)), FAINT), *right]
 
 
-def gauge(share: float, width: int, ink: Ink) -> Row:
+def gauge(share: float, width: int, style: Style) -> Row:
     filled = round(min(max(share, 0), 1) * width)
-    return [("━" * filled, ink), ("─" * (width - filled), FAINT)]
+    return [("━" * filled, style), ("─" * (width - filled), FAINT)]
 
 
 def beside(columns: Sequence[list[Row]], width: int) -> list[Row]:
@@ -163,10 +163,10 @@ def table(lines: Sequence[Row], width: int, shed: Sequence[int] = (), left: int 
     rows = []
     for line in lines:
         row: Row = []
-        for column, ((text, ink), room) in enumerate(zip(line, widths, strict=True)):
+        for column, ((text, style), room) in enumerate(zip(line, widths, strict=True)):
             if room:
                 padding = " " * (room - cells(text))
                 text = text + padding if column < left else padding + text
-                row.append((("  " if row else " ") + text, ink))
+                row.append((("  " if row else " ") + text, style))
         rows.append(row)
     return rows

@@ -6,7 +6,7 @@ as well as a dark one, and their escape codes are the shortest. Yellow and red m
 
 from spilltop.diagnosis.frame.phase import Phase
 
-Ink = str
+Style = str
 """A Rich style, such as "bold red"."""
 
 PLAIN = ""
@@ -17,7 +17,7 @@ GOOD = "green"
 WARNING = "yellow"
 CRITICAL = "red"
 
-LEVEL_INKS = {
+LEVEL_STYLES = {
     "waiting": PLAIN,
     "ok": GOOD,
     "info": "blue",
@@ -26,7 +26,7 @@ LEVEL_INKS = {
 }
 LEVEL_MARKS = {"waiting": "○", "ok": "●", "info": "◆", "warning": "▲", "critical": "■"}
 
-PHASE_INKS: dict[Phase, Ink] = {
+PHASE_STYLES: dict[Phase, Style] = {
     "unknown": "blue",
     "sleeping": FAINT,
     "idle": FAINT,
@@ -38,5 +38,5 @@ PHASE_INKS: dict[Phase, Ink] = {
 }
 
 
-def badge(ink: Ink) -> Ink:
-    return f"bold reverse {ink}"
+def badge(style: Style) -> Style:
+    return f"bold reverse {style}"

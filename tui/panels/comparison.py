@@ -6,10 +6,11 @@ from pathlib import Path
 from spilltop.diagnosis.advice.dialect import SHORT_NAMES
 from spilltop.diagnosis.frame.comparison import Comparison, Measure
 from spilltop.diagnosis.text import size, speed
+from spilltop.probes.readings.kinds import traits_of
 from spilltop.tui.drawing.figures import count, figure, seconds
 from spilltop.tui.drawing.rows import Row, Span, flow, join, length, rule
 from spilltop.tui.drawing.styles import FAINT, GOOD, PLAIN, STRONG, WARNING
-from spilltop.tui.scene import Scene
+from spilltop.tui.playback.scene import Scene
 
 NOISE_SHARE = 0.05
 """A smaller change is not called better or worse."""
@@ -20,7 +21,7 @@ def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
     server = scene.server
     if server is None or (comparison := server.comparison) is None:
         return []
-    names = SHORT_NAMES if server.kind == "llama.cpp" else {}
+    names = SHORT_NAMES if traits_of(server.kind).takes_llama_flags else {}
     flags = [
         (_change(names.get(flag, flag), *values), PLAIN)
         for flag, values in comparison.changed_flags.items()
@@ -73,6 +74,6 @@ def _measure(
     row += [figure(after, write, STRONG), (unit, PLAIN)]
     if better and before and after is not None:
         change = after / before - 1
-        ink = FAINT if abs(change) < NOISE_SHARE else GOOD if change * better > 0 else WARNING
-        row.append((f" ×{after / before:.1f}" if change >= 1 else f" {change:+.0%}", ink))
+        style = FAINT if abs(change) < NOISE_SHARE else GOOD if change * better > 0 else WARNING
+        row.append((f" ×{after / before:.1f}" if change >= 1 else f" {change:+.0%}", style))
     return row

@@ -1,4 +1,4 @@
-"""Each GPU's link, power, heat, clocks and tenants."""
+"""Each GPU's link, power, heat, clocks and processes."""
 
 import re
 
@@ -8,7 +8,7 @@ from spilltop.diagnosis.text import size, throughput
 from spilltop.tui.drawing.figures import MISSING, figure, gpu_name, optional, out_of, percent
 from spilltop.tui.drawing.rows import MARGIN, Row, Span, beside, join, rule, table
 from spilltop.tui.drawing.styles import CRITICAL, FAINT, PLAIN, STRONG, WARNING
-from spilltop.tui.scene import Scene
+from spilltop.tui.playback.scene import Scene
 
 _TITLES = ("", "", "", "sm", "mem", "pcie rx", "pcie tx", "link", "VRAM", "power", "temp", "clock")
 _SHED_ORDER = (11, 6, 1, 9, 10, 7, 5, 4)
@@ -27,7 +27,7 @@ def gpu_panel(scene: Scene, width: int, height: int) -> list[Row]:
             return [rule("gpu", width, *details)] if join(details) else []
         title = rule("gpu", width, simulated, (gpu_name(gpus[0]), FAINT), driver)
         rows = [[MARGIN, *join(details, width - 2)]] if join(details) else []
-        rows += _tenants(scene, width)
+        rows += _processes(scene, width)
         return [title, *rows][:height] if rows else []
     lines = [_line(scene, gpu) for gpu in gpus]
     if height <= len(gpus):
@@ -38,7 +38,9 @@ def gpu_panel(scene: Scene, width: int, height: int) -> list[Row]:
         heading = "".join(text for text, _ in titles).ljust(width)
         heading = re.sub("(?<= ) +(?= )", lambda gap: "─" * len(gap[0]), heading)
         return [[("─ ", FAINT), ("gpus ", STRONG), (heading[7:], FAINT)], *rows]
-    return [rule("gpus", width, simulated, driver), titles, *rows, *_tenants(scene, width)][:height]
+    return [rule("gpus", width, simulated, driver), titles, *rows, *_processes(scene, width)][
+        :height
+    ]
 
 
 def _trouble(gpu: GpuFrame) -> Span:
@@ -68,7 +70,7 @@ def _details(gpu: GpuFrame) -> list[Span]:
     ]
 
 
-def _tenants(scene: Scene, width: int) -> list[Row]:
+def _processes(scene: Scene, width: int) -> list[Row]:
     """VRAM by process, over all GPUs."""
     held: dict[tuple[int, str], list[int | None]] = {}
     for gpu in scene.frame.gpus:
@@ -84,11 +86,11 @@ def _tenants(scene: Scene, width: int) -> list[Row]:
 
 def _line(scene: Scene, gpu: GpuFrame) -> Row:
     used, total = gpu.vram_used_bytes, gpu.vram_total_bytes
-    trouble, trouble_ink = _trouble(gpu)
+    trouble, trouble_style = _trouble(gpu)
     line = [
         (str(gpu.index), STRONG),
         (gpu_name(gpu), PLAIN),
-        (trouble.split(",")[0].removeprefix("hardware-").removeprefix("power-"), trouble_ink),
+        (trouble.split(",")[0].removeprefix("hardware-").removeprefix("power-"), trouble_style),
         figure(gpu.sm_percent, lambda value: percent(value).rjust(4)),
         figure(gpu.mem_percent, lambda value: percent(value).rjust(4)),
         figure(gpu.pcie_rx_bytes_per_s, lambda rate: throughput(rate).rjust(9)),

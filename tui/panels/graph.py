@@ -8,12 +8,12 @@ from functools import cache
 from itertools import groupby
 
 from spilltop.tui.drawing.rows import Row
-from spilltop.tui.drawing.styles import FAINT, Ink
+from spilltop.tui.drawing.styles import FAINT, Style
+from spilltop.tui.playback.scene import Scene
 from spilltop.tui.playback.series import NO_VALUE, Owner
-from spilltop.tui.scene import Scene
 
-Runs = list[tuple[int, int, Ink]]
-"""The first column, the column after the last, and the ink of each stretch of a graph."""
+Runs = list[tuple[int, int, Style]]
+"""The first column, the column after the last, and the style of each stretch of a graph."""
 
 _BASELINE = re.compile("(_+)")
 _NOISE_SHARE = 0.02
@@ -33,7 +33,7 @@ class Axis:
         A history that is shorter than the axis starts at its left end.
         """
         step = scene.column_s
-        last_column = min(scene.horizon // step, scene.second // step + columns // 3)
+        last_column = min(scene.end_second // step, scene.second // step + columns // 3)
         first_column = max(last_column + 1 - columns, scene.history.archive.first_second // step)
         return cls(min(first_column, scene.second // step) * step, columns, step)
 
@@ -49,7 +49,7 @@ class Axis:
 
     def values(self, scene: Scene, owner: Owner, name: str) -> list[float]:
         """One for each second. What came after a pause is left out, so the graph holds still."""
-        stop = min(self.stop, scene.horizon + 1)
+        stop = min(self.stop, scene.end_second + 1)
         return scene.history.values(owner, name, self.start, stop) + [NO_VALUE] * (self.stop - stop)
 
     def peaks(self, scene: Scene, owners: Iterable[Owner], name: str) -> list[float]:
@@ -59,11 +59,11 @@ class Axis:
         return values if self.column_s == 1 else list(map(max, self.chunks(values)))
 
 
-def runs_of(inks: Iterable[Ink]) -> Runs:
+def runs_of(styles: Iterable[Style]) -> Runs:
     runs: Runs = []
-    for ink, group in groupby(inks):
+    for style, group in groupby(styles):
         start = runs[-1][1] if runs else 0
-        runs.append((start, start + len(list(group)), ink))
+        runs.append((start, start + len(list(group)), style))
     return runs
 
 
@@ -88,9 +88,9 @@ def graph(values: list[float], top: float, height: int, runs: Runs) -> list[Row]
     for floor in reversed(range(height)):
         line = levels.translate(_glyphs(floor))
         row: Row = []
-        for start, stop, ink in runs:
+        for start, stop, style in runs:
             pieces = _BASELINE.split(line[start:stop]) if floor == 0 else [line[start:stop]]
-            row += [(piece, FAINT if piece[0] == "_" else ink) for piece in pieces if piece]
+            row += [(piece, FAINT if piece[0] == "_" else style) for piece in pieces if piece]
         rows.append(row)
     return rows
 

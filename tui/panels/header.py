@@ -7,15 +7,15 @@ from spilltop.tui.drawing.rows import GAP, MARGIN, Row, Span, clip, join, length
 from spilltop.tui.drawing.styles import (
     ACCENT,
     FAINT,
-    LEVEL_INKS,
     LEVEL_MARKS,
-    PHASE_INKS,
+    LEVEL_STYLES,
+    PHASE_STYLES,
     PLAIN,
     STRONG,
     WARNING,
     badge,
 )
-from spilltop.tui.scene import Scene
+from spilltop.tui.playback.scene import Scene
 
 _NAME_CELLS = 22
 """What the tags leave of the first row, at least."""
@@ -83,10 +83,10 @@ def _servers(scene: Scene, width: int) -> Row:
             name = server_name(server) if detail else str(number)
             if detail == 3 and server.model:
                 name += f" {server.model}"
-            row += [(LEVEL_MARKS[level], LEVEL_INKS[level]), *([MARGIN] if detail else [])]
+            row += [(LEVEL_MARKS[level], LEVEL_STYLES[level]), *([MARGIN] if detail else [])]
             row.append((name, "bold underline" if shown else PLAIN))
             if detail >= 2:
-                row += [MARGIN, (server.phase, PHASE_INKS[server.phase])]
+                row += [MARGIN, (server.phase, PHASE_STYLES[server.phase])]
             row.append(GAP if detail else MARGIN)
         if length(row) <= width:
             break

@@ -20,10 +20,10 @@ from spilltop.tui.drawing.rows import (
     spread,
     wrap,
 )
-from spilltop.tui.drawing.styles import ACCENT, FAINT, GOOD, PLAIN, STRONG, WARNING, Ink
-from spilltop.tui.scene import Scene
+from spilltop.tui.drawing.styles import ACCENT, FAINT, GOOD, PLAIN, STRONG, WARNING, Style
+from spilltop.tui.playback.scene import Scene
 
-CLASS_INKS: dict[SymbolClass, Ink] = {
+CLASS_STYLES: dict[SymbolClass, Style] = {
     "weights": ACCENT,
     "attention": "magenta",
     "sampling": "blue",
@@ -87,11 +87,11 @@ def profile_rows(profile: PhaseProfile, width: int, height: int) -> list[Row]:
 
 
 def _hotspot(hotspot: Hotspot, width: int) -> Row:
-    ink = CLASS_INKS[hotspot.symbol_class]
+    style = CLASS_STYLES[hotspot.symbol_class]
     row = [(f"{hotspot.share:5.0%} ", STRONG)]
     if width >= 76:
-        row += [*gauge(hotspot.share, 8, ink), MARGIN]
-    row.append((hotspot.symbol_class.replace("gpu-", "GPU ").ljust(10), ink))
+        row += [*gauge(hotspot.share, 8, style), MARGIN]
+    row.append((hotspot.symbol_class.replace("gpu-", "GPU ").ljust(10), style))
     library = [(f"  {hotspot.library.partition('.so')[0]}", FAINT)]
     symbol = hotspot.symbol
     if length(row + library) + len(symbol) >= width:

@@ -5,11 +5,11 @@ from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
 from spilltop.diagnosis.text import GIB, size
 from spilltop.tui.drawing.figures import MISSING, optional, out_of
 from spilltop.tui.drawing.rows import GAP, MARGIN, Row, Span, blank, join, rule
-from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, STRONG, WARNING, Ink
-from spilltop.tui.scene import Scene
+from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, STRONG, WARNING, Style
+from spilltop.tui.playback.scene import Scene
 
 # The fills differ in texture as well as in colour, for terminals that have no colour.
-_FILLS: dict[str, tuple[str, Ink]] = {
+_FILLS: dict[str, tuple[str, Style]] = {
     "weights": ("█", ACCENT),
     "server": ("█", ACCENT),
     "KV": ("▓", "magenta"),
@@ -88,8 +88,8 @@ def _bar(parts: Parts, total: int, width: int) -> Row:
     row, drawn, reached = [], 0, 0
     for name, part in shown.items():
         reached += part
-        glyph, ink = _FILLS[name]
-        row.append((glyph * (round(reached * scale) - drawn), ink))
+        glyph, style = _FILLS[name]
+        row.append((glyph * (round(reached * scale) - drawn), style))
         drawn = round(reached * scale)
     return [*row, (_FILLS["free"][0] * (width - drawn), FAINT)]
 

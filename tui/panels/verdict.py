@@ -4,8 +4,8 @@ from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.text import counted, duration
 from spilltop.tui.drawing.figures import server_name
 from spilltop.tui.drawing.rows import MARGIN, Row, Span, blank, clip, join, length, spread, wrap
-from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG, badge
-from spilltop.tui.scene import Scene
+from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG, badge
+from spilltop.tui.playback.scene import Scene
 
 _INDENT = blank(2)
 
@@ -13,7 +13,7 @@ _INDENT = blank(2)
 def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> list[Row]:
     """The title and the fix may take `height` rows. Evidence only fills up `usual_height`."""
     verdict = scene.verdict
-    label = (f" {LEVEL_MARKS[verdict.level]} {verdict.label} ", badge(LEVEL_INKS[verdict.level]))
+    label = (f" {LEVEL_MARKS[verdict.level]} {verdict.label} ", badge(LEVEL_STYLES[verdict.level]))
     others = _others(scene, width) if height >= 4 else []
     height -= len(others)
     fix = _fix(verdict, width, height // 2) if height > 1 else []
@@ -68,7 +68,12 @@ def _others(scene: Scene, width: int) -> list[Row]:
         return []
     gravest = max(others, key=lambda finding: SEVERITY_RANK[finding.severity])
     mark = f"{LEVEL_MARKS[gravest.severity]} {_where(scene, gravest)}"
-    row = [_INDENT, ("also ", FAINT), (mark, LEVEL_INKS[gravest.severity]), (gravest.title, PLAIN)]
+    row = [
+        _INDENT,
+        ("also ", FAINT),
+        (mark, LEVEL_STYLES[gravest.severity]),
+        (gravest.title, PLAIN),
+    ]
     more = f" +{len(others) - 1} more" if len(others) > 1 else ""
     return [[*clip(row, width - 1 - len(more)), (more, FAINT)]]
 

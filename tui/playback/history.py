@@ -7,7 +7,7 @@ from spilltop.diagnosis.frame import Frame, ServerFrame
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding
 from spilltop.diagnosis.frame.phase import WorkPhase
 from spilltop.tui.playback.archive import Archive, Snapshot
-from spilltop.tui.playback.series import KEPT_S, NO_VALUE, PHASES, Owner, Series, meters
+from spilltop.tui.playback.series import KEPT_S, NO_VALUE, PHASES, Owner, Series, meter_values
 
 MAX_EPISODES = 200
 _FILLED_REQUESTS = 2
@@ -50,7 +50,7 @@ class History:
     def add(self, frame: Frame) -> Snapshot:
         snapshot = Snapshot(frame, self._seat(frame.servers))
         covered = self._seconds_covered(snapshot)
-        for owner, values in meters(frame, snapshot.seats):
+        for owner, values in meter_values(frame, snapshot.seats):
             for name, value in values.items():
                 if value is not None:
                     if (owner, name) not in self._series:

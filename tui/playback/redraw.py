@@ -40,6 +40,8 @@ def _outline(frame: Frame) -> object:
     return (
         frame.verdict.label,
         [(s.pid, s.phase, s.model, s.address, s.placement, s.verdict.label) for s in frame.servers],
+        # Timings and symbols can come some Frames after the work that they are of.
+        [(s.recent_tokens_per_s, s.requests, s.comparison, set(s.profiles)) for s in frame.servers],
         [(finding.id, finding.pid, finding.severity) for finding in frame.findings],
         [gpu.state for gpu in frame.gpus],
         [(source.name, source.state) for source in frame.sources],

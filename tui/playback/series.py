@@ -7,14 +7,14 @@ from spilltop.diagnosis.frame import Frame, ServerFrame
 from spilltop.diagnosis.frame.machine import PagingRates, Pressure
 from spilltop.diagnosis.frame.phase import Phase
 from spilltop.probes.readings.system import Resource
-from spilltop.tui.drawing.styles import PHASE_INKS
+from spilltop.tui.drawing.styles import PHASE_STYLES
 
 KEPT_S = 3600
 _LARGEST = 1e15
 """Above any real reading. A recording can hold one that would overflow the storage."""
 NO_VALUE = -1.0
 """Below every reading, so `max` passes over it."""
-PHASES: tuple[Phase, ...] = tuple(PHASE_INKS)
+PHASES: tuple[Phase, ...] = tuple(PHASE_STYLES)
 """A phase is stored as its place in this."""
 
 Owner = tuple[str, int]
@@ -52,7 +52,7 @@ class Series:
         return [NO_VALUE] * (first - start) + held.tolist() + [NO_VALUE] * (stop - end)
 
 
-def meters(frame: Frame, seats: tuple[int, ...]) -> Iterator[tuple[Owner, Values]]:
+def meter_values(frame: Frame, seats: tuple[int, ...]) -> Iterator[tuple[Owner, Values]]:
     values = {"sampled": 1.0} | _pressure(frame.pressure)
     if frame.host:
         values |= {"cpu": frame.host.cpus_used} | _paging(frame.host.paging)

@@ -1,1 +1,1 @@
-"""The pages that a key opens. Each gives all of its rows, and the layout scrolls them."""
+"""A Screen for each view, with the keys that are its own."""

@@ -2,10 +2,10 @@
 
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import MARGIN, Row, wrap
-from spilltop.tui.drawing.styles import FAINT, PHASE_INKS, PLAIN
+from spilltop.tui.drawing.styles import FAINT, PHASE_STYLES, PLAIN
+from spilltop.tui.playback.scene import Scene
 from spilltop.tui.playback.series import HOST, PHASES
-from spilltop.tui.scene import Scene
-from spilltop.tui.screens.page import Page
+from spilltop.tui.screens.page import Page, PageScreen
 
 _LINES = 240
 """Earlier ones are reached by rewinding."""
@@ -14,34 +14,40 @@ _COLUMNS = (("sm", 1, 4), ("mem", 1, 4), ("rx", 1e6, 7), ("tx", 1e6, 7))
 """Each one's series, unit and width."""
 
 
-def dmon_page(scene: Scene, width: int) -> Page:
-    gpus = scene.frame.gpus
-    if not gpus:
-        text = "There is no GPU to read. The sources (s) say why."
-        return Page("dmon", wrap([MARGIN], (text, FAINT), width - 1))
-    timed = width >= _TIMES_FROM_WIDTH
-    stop = scene.second + 1
-    start = stop - max(_LINES // len(gpus), 1)
-    history, seat = scene.history, ("server", scene.seat)
-    sampled = history.values(HOST, "sampled", start, stop)
-    phases = history.values(seat, "phase", start, stop)
-    inferred = history.values(seat, "inferred", start, stop)
-    lines = {gpu.index: _figures(scene, gpu.index, start, stop) for gpu in gpus}
-    used = {gpu.index for gpu in scene.gpus}
-    rows: list[Row] = []
-    for place in (place for place, taken in enumerate(sampled) if taken > 0):
-        time = f" {clock(scene.frame.time - (stop - 1 - start - place))}" if timed else ""
-        phase = ("  -", FAINT)
-        if phases[place] >= 0:
-            name = PHASES[int(phases[place])]
-            phase = f"  {'~' if inferred[place] > 0 else ''}{name}", PHASE_INKS[name]
-        for index, figures in lines.items():
-            rows.append([(time, FAINT), (figures[place], PLAIN if index in used else FAINT), phase])
-    heading = [
-        [(f"#{'Time    ' if timed else ''} gpu  sm mem  rxpci  txpci  phase", FAINT)],
-        [(f"#{'HH:MM:SS' if timed else ''} Idx   %   %   MB/s   MB/s", FAINT)],
-    ]
-    return Page("dmon", rows, heading, from_end=True)
+class DmonScreen(PageScreen):
+    FOLLOWS_END = True
+    DRAWS_EVERY_FRAME = True
+
+    def page(self, scene: Scene, width: int) -> Page:
+        gpus = scene.frame.gpus
+        if not gpus:
+            text = "There is no GPU to read. The sources (s) say why."
+            return Page("dmon", wrap([MARGIN], (text, FAINT), width - 1))
+        timed = width >= _TIMES_FROM_WIDTH
+        stop = scene.second + 1
+        start = stop - max(_LINES // len(gpus), 1)
+        history, seat = scene.history, ("server", scene.seat)
+        sampled = history.values(HOST, "sampled", start, stop)
+        phases = history.values(seat, "phase", start, stop)
+        inferred = history.values(seat, "inferred", start, stop)
+        lines = {gpu.index: _figures(scene, gpu.index, start, stop) for gpu in gpus}
+        used = {gpu.index for gpu in scene.gpus}
+        rows: list[Row] = []
+        for place in (place for place, taken in enumerate(sampled) if taken > 0):
+            time = f" {clock(scene.frame.time - (stop - 1 - start - place))}" if timed else ""
+            phase = ("  -", FAINT)
+            if phases[place] >= 0:
+                name = PHASES[int(phases[place])]
+                phase = f"  {'~' if inferred[place] > 0 else ''}{name}", PHASE_STYLES[name]
+            for index, figures in lines.items():
+                rows.append(
+                    [(time, FAINT), (figures[place], PLAIN if index in used else FAINT), phase]
+                )
+        heading = [
+            [(f"#{'Time    ' if timed else ''} gpu  sm mem  rxpci  txpci  phase", FAINT)],
+            [(f"#{'HH:MM:SS' if timed else ''} Idx   %   %   MB/s   MB/s", FAINT)],
+        ]
+        return Page("dmon", rows, heading)
 
 
 def _figures(scene: Scene, index: int, start: int, stop: int) -> list[str]:

@@ -2,46 +2,69 @@
 
 import shlex
 from collections.abc import Sequence
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
 
 from spilltop.diagnosis.frame.finding import Finding
 from spilltop.diagnosis.text import duration
+from spilltop.tui.drawing.canvas import Canvas
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import MARGIN, Row, rule, wrap
-from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG
+from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
 from spilltop.tui.playback.history import Episode
-from spilltop.tui.scene import Scene
-from spilltop.tui.screens.page import Page
+from spilltop.tui.playback.scene import Scene
+from spilltop.tui.playback.viewer import Viewer
+from spilltop.tui.screens.page import Page, PageScreen
 
 
-def evidence_page(scene: Scene, width: int) -> Page:
-    verdict, named, findings = scene.verdict, scene.finding, scene.frame.findings
-    if named:
-        rows = _finding(named, findings, width)
-    else:
-        rows = _case(verdict.level, verdict.title, verdict.evidence, verdict.fix, width)
-    if verdict.age_s is not None:
-        rows += _fact("age", f"rests on work that ended {duration(verdict.age_s)} ago", width)
-    pid = scene.server.pid if scene.server else None
-    for finding in findings:
-        if finding is not named and (finding.pid in (None, pid) or not scene.server):
-            rows += [[], *_finding(finding, findings, width)]
-    if verdict.unchecked:
-        rows += [[], rule("could not be checked", width)]
-        for reason, rule_ids in verdict.unchecked_by_reason.items():
-            rows += wrap([MARGIN], (", ".join(rule_ids), PLAIN), width - 1)
-            rows += wrap([("   ", PLAIN)], (reason, FAINT), width - 1)
-    if verdict.checked:
-        rows += [[], rule("checked and healthy", width)]
-        rows += wrap([MARGIN], (", ".join(verdict.checked), PLAIN), width - 1)
-    return Page("evidence", rows)
+class EvidenceScreen(PageScreen):
+    def page(self, scene: Scene, width: int) -> Page:
+        verdict, named, findings = scene.verdict, scene.finding, scene.frame.findings
+        if named:
+            rows = _finding(named, findings, width)
+        else:
+            rows = _case(verdict.level, verdict.title, verdict.evidence, verdict.fix, width)
+        if verdict.age_s is not None:
+            rows += _fact("age", f"rests on work that ended {duration(verdict.age_s)} ago", width)
+        pid = scene.server.pid if scene.server else None
+        for finding in findings:
+            if finding is not named and (finding.pid in (None, pid) or not scene.server):
+                rows += [[], *_finding(finding, findings, width)]
+        if verdict.unchecked:
+            rows += [[], rule("could not be checked", width)]
+            for reason, rule_ids in verdict.unchecked_by_reason.items():
+                rows += wrap([MARGIN], (", ".join(rule_ids), PLAIN), width - 1)
+                rows += wrap([("   ", PLAIN)], (reason, FAINT), width - 1)
+        if verdict.checked:
+            rows += [[], rule("checked and healthy", width)]
+            rows += wrap([MARGIN], (", ".join(verdict.checked), PLAIN), width - 1)
+        return Page("evidence", rows)
 
 
-def episode_page(episode: Episode, width: int) -> Page:
-    rows = _finding(episode.finding, episode.relatives, width)
-    cleared = episode.cleared_time
-    end = "still stands" if cleared is None else f"cleared at {clock(cleared)}"
-    rows += _fact("when", f"raised at {clock(episode.raised_time)}, {end}", width)
-    return Page("finding", rows)
+class FindingScreen(PageScreen):
+    """One of the findings list's."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "app.back"),
+        Binding("j", "jump", "jump there"),
+    ]
+
+    def __init__(self, viewer: Viewer, canvas: Canvas, episode: Episode) -> None:
+        super().__init__(viewer, canvas)
+        self._episode = episode
+
+    async def action_jump(self) -> None:
+        self.viewer.jump_to(self._episode)
+        await self.run_action("app.overview")
+
+    def page(self, scene: Scene, width: int) -> Page:
+        episode = self._episode
+        rows = _finding(episode.finding, episode.relatives, width)
+        cleared = episode.cleared_time
+        end = "still stands" if cleared is None else f"cleared at {clock(cleared)}"
+        rows += _fact("when", f"raised at {clock(episode.raised_time)}, {end}", width)
+        return Page("finding", rows)
 
 
 def _finding(finding: Finding, relatives: Sequence[Finding], width: int) -> list[Row]:
@@ -59,7 +82,7 @@ def _finding(finding: Finding, relatives: Sequence[Finding], width: int) -> list
 
 
 def _case(level: str, title: str, evidence: Sequence[str], fix: str, width: int) -> list[Row]:
-    rows = wrap([(f" {LEVEL_MARKS[level]} ", LEVEL_INKS[level])], (title, STRONG), width - 1)
+    rows = wrap([(f" {LEVEL_MARKS[level]} ", LEVEL_STYLES[level])], (title, STRONG), width - 1)
     for line in evidence:
         rows += wrap([("   · ", FAINT)], (line, PLAIN), width - 1)
     if fix:

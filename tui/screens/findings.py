@@ -1,34 +1,71 @@
 """Every finding so far, with when it came and went."""
 
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
+
 from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import Row, blank, table
-from spilltop.tui.drawing.styles import FAINT, LEVEL_INKS, LEVEL_MARKS, PLAIN, STRONG
+from spilltop.tui.drawing.styles import FAINT, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
 from spilltop.tui.playback.history import Episode
-from spilltop.tui.scene import Scene
-from spilltop.tui.screens.page import Page
+from spilltop.tui.playback.scene import Scene
+from spilltop.tui.screens.evidence import FindingScreen
+from spilltop.tui.screens.page import Page, PageScreen
 
 
-def findings_page(scene: Scene, width: int, selected: Episode | None) -> Page:
-    episodes = scene.history.episodes
-    if not episodes:
-        return Page("findings", [[(" Nothing has been found so far.", FAINT)]])
-    several = len(scene.frame.servers) > 1
-    titles = ["raised", "cleared", "lasted", "pid" if several else "", "  finding"]
-    lines = [[(title, FAINT) for title in titles], *(_line(each, several) for each in episodes)]
-    heading, *heads = table(lines, width, shed=(2, 3, 1), left=len(titles))
-    chosen = selected if selected in episodes else episodes[0]
-    rows: list[Row] = []
-    for head, episode in zip(heads, episodes, strict=True):
-        if episode is chosen:
-            text = "".join(text for text, _ in head)
-            head = [(f"›{text[1:]}".ljust(width), "reverse")]
-        rows += [
-            head,
-            [blank(3), (episode.finding.title, PLAIN if episode.cleared_time is None else FAINT)],
-        ]
-    first = 2 * episodes.index(chosen)
-    return Page("findings", rows, [heading], selected=range(first, first + 2))
+class FindingsScreen(PageScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("enter", "open", "detail"),
+        Binding("j", "jump", "jump there"),
+    ]
+
+    _selected: Episode | None = None
+    """Until the user moves, the newest is selected, whichever that is."""
+
+    def action_move(self, rows: int) -> None:
+        if episodes := self.viewer.history.episodes:
+            place = episodes.index(self._chosen(episodes)) + rows
+            self._selected = episodes[min(max(place, 0), len(episodes) - 1)]
+
+    async def action_open(self) -> None:
+        if episodes := self.viewer.history.episodes:
+            self._selected = self._chosen(episodes)
+            self.app.push_screen(FindingScreen(self.viewer, self.canvas, self._selected))
+        else:
+            await self.run_action("app.toggle_view('evidence')")
+
+    async def action_jump(self) -> None:
+        if episodes := self.viewer.history.episodes:
+            self.viewer.jump_to(self._chosen(episodes))
+            await self.run_action("app.overview")
+
+    def _chosen(self, episodes: list[Episode]) -> Episode:
+        return self._selected if self._selected in episodes else episodes[0]
+
+    def page(self, scene: Scene, width: int) -> Page:
+        episodes = scene.history.episodes
+        if not episodes:
+            return Page("findings", [[(" Nothing has been found so far.", FAINT)]])
+        several = len(scene.frame.servers) > 1
+        titles = ["raised", "cleared", "lasted", "pid" if several else "", "  finding"]
+        lines = [[(title, FAINT) for title in titles], *(_line(each, several) for each in episodes)]
+        heading, *heads = table(lines, width, shed=(2, 3, 1), left=len(titles))
+        chosen = self._chosen(episodes)
+        rows: list[Row] = []
+        for head, episode in zip(heads, episodes, strict=True):
+            if episode is chosen:
+                text = "".join(text for text, _ in head)
+                head = [(f"›{text[1:]}".ljust(width), "reverse")]
+            rows += [
+                head,
+                [
+                    blank(3),
+                    (episode.finding.title, PLAIN if episode.cleared_time is None else FAINT),
+                ],
+            ]
+        first = 2 * episodes.index(chosen)
+        return Page("findings", rows, [heading], selected=range(first, first + 2))
 
 
 def _line(episode: Episode, with_pid: bool) -> Row:
@@ -38,5 +75,5 @@ def _line(episode: Episode, with_pid: bool) -> Row:
         ("active", STRONG) if cleared is None else (clock(cleared), FAINT),
         ("" if cleared is None else duration(max(cleared - episode.raised_time, 0)), FAINT),
         (str(finding.pid or "") if with_pid else "", FAINT),
-        (f"{LEVEL_MARKS[finding.severity]} {finding.id}", LEVEL_INKS[finding.severity]),
+        (f"{LEVEL_MARKS[finding.severity]} {finding.id}", LEVEL_STYLES[finding.severity]),
     ]

@@ -1,24 +1,14 @@
 """The keys, and each meter in plain words."""
 
+from textual.binding import Binding
+
 from spilltop.tui.drawing.rows import Row, blank, rule, wrap
 from spilltop.tui.drawing.styles import PLAIN, STRONG
-from spilltop.tui.scene import Scene
-from spilltop.tui.screens.page import Page
+from spilltop.tui.panels.footer import key_name
+from spilltop.tui.playback.scene import Scene
+from spilltop.tui.screens.page import Page, PageScreen
 
 _SECTIONS = {
-    "keys": {
-        "enter": "The evidence for the verdict, and what could not be checked.",
-        "f": "Findings, with their times. Enter opens one and j jumps to its moment.",
-        "h d r s": "CPU hotspots, the dmon table, requests, sources.",
-        "p": "Pause or go live. Sampling goes on meanwhile.",
-        "← →": "Rewind through the last hour, ten times as fast with shift.",
-        "[ ]": "Jump to the previous or the next finding.",
-        "- +": "Zoom the timeline out or in.",
-        "tab": "Show the next server, and stay on it.",
-        "w m": "Save the last hour as a recording, or this moment as a Markdown report.",
-        "esc": "Close a view. From the overview, go live and follow the busy server.",
-        "q": "Quit.",
-    },
     "speed": {
         "phase": "What the server is doing. The graphs below take its colour. Mixed is one slot"
         " in prefill while another decodes. Stalled is a request that nothing works on.",
@@ -71,11 +61,20 @@ _SECTIONS = {
 _TERM_CELLS = 11
 
 
-def help_page(scene: Scene, width: int) -> Page:
-    rows: list[Row] = []
-    for number, (title, terms) in enumerate(_SECTIONS.items()):
-        rows += [[], rule(title, width)] if number else []
-        for term, meaning in terms.items():
-            lead = [(f" {term}", STRONG), blank(_TERM_CELLS - 1 - len(term))]
-            rows += wrap(lead, (meaning, PLAIN), min(width - 1, 110))
-    return Page("help", rows)
+class HelpScreen(PageScreen):
+    def page(self, scene: Scene, width: int) -> Page:
+        rows: list[Row] = []
+        for number, (title, terms) in enumerate(({"keys": self._keys()} | _SECTIONS).items()):
+            rows += [[], rule(title, width)] if number else []
+            for term, meaning in terms.items():
+                lead = [(f" {term}", STRONG), blank(_TERM_CELLS - 1 - len(term))]
+                rows += wrap(lead, (meaning, PLAIN), min(width - 1, 110))
+        return Page("help", rows)
+
+    def _keys(self) -> dict[str, str]:
+        """Keys that share a tooltip share an entry."""
+        keys: dict[str, list[str]] = {}
+        for binding in Binding.make_bindings(self.app.BINDINGS):
+            if binding.tooltip:
+                keys.setdefault(binding.tooltip, []).append(key_name(binding))
+        return {" ".join(names): tooltip for tooltip, names in keys.items()}

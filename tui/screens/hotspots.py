@@ -3,7 +3,7 @@
 from spilltop.tui.drawing.rows import MARGIN, flow, rule, wrap
 from spilltop.tui.drawing.styles import FAINT, PLAIN
 from spilltop.tui.panels.hotspots import (
-    CLASS_INKS,
+    CLASS_STYLES,
     LEAST_SHARE,
     counters,
     no_profile,
@@ -11,28 +11,34 @@ from spilltop.tui.panels.hotspots import (
     profiler,
     thread_rows,
 )
-from spilltop.tui.scene import Scene
-from spilltop.tui.screens.page import Page
+from spilltop.tui.playback.scene import Scene
+from spilltop.tui.screens.page import Page, PageScreen
 
 _ALL = 999
 
 
-def hotspots_page(scene: Scene, width: int) -> Page:
-    server = scene.server
-    if server is None or server.pid is None:
-        text = "Hotspots need a server process on this machine."
-        return Page("cpu hotspots", wrap([MARGIN], (text, FAINT), width - 1))
-    rows = flow(([(text, PLAIN)] for text, _ in counters(server.cpu) if text), width)
-    if not server.profiles:
-        rows += no_profile(profiler(scene), width, _ALL)
-    for phase, profile in server.profiles.items():
-        title = "phase unknown" if phase == "unknown" else phase
-        classes = sorted(profile.class_shares.items(), key=lambda item: -item[1])
-        shares = [
-            (f"{name} {part:.0%}", CLASS_INKS[name]) for name, part in classes if part > LEAST_SHARE
-        ]
-        rows += [[], rule(title, width, (f"{profile.samples:,} {profile.tool} samples", FAINT))]
-        rows += [*flow(([share] for share in shares), width), *profile_rows(profile, width, _ALL)]
-    if server.cpu.threads:
-        rows += [[], rule("threads", width), *thread_rows(server.cpu, width, _ALL)]
-    return Page("cpu hotspots", rows)
+class HotspotsScreen(PageScreen):
+    def page(self, scene: Scene, width: int) -> Page:
+        server = scene.server
+        if server is None or server.pid is None:
+            text = "Hotspots need a server process on this machine."
+            return Page("cpu hotspots", wrap([MARGIN], (text, FAINT), width - 1))
+        rows = flow(([(text, PLAIN)] for text, _ in counters(server.cpu) if text), width)
+        if not server.profiles:
+            rows += no_profile(profiler(scene), width, _ALL)
+        for phase, profile in server.profiles.items():
+            title = "phase unknown" if phase == "unknown" else phase
+            classes = sorted(profile.class_shares.items(), key=lambda item: -item[1])
+            shares = [
+                (f"{name} {part:.0%}", CLASS_STYLES[name])
+                for name, part in classes
+                if part > LEAST_SHARE
+            ]
+            rows += [[], rule(title, width, (f"{profile.samples:,} {profile.tool} samples", FAINT))]
+            rows += [
+                *flow(([share] for share in shares), width),
+                *profile_rows(profile, width, _ALL),
+            ]
+        if server.cpu.threads:
+            rows += [[], rule("threads", width), *thread_rows(server.cpu, width, _ALL)]
+        return Page("cpu hotspots", rows)

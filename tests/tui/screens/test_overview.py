@@ -8,15 +8,15 @@ from spilltop.diagnosis.text import GIB, MIB
 from spilltop.diagnosis.verdict import NO_SERVER
 from spilltop.probes.readings.source import SourceStatus
 from tests.tui import frames
+from tests.tui.display import Display
 from tests.tui.frames import OFFLOAD, PID, THRASHING, frame, gpu, server, working
-from tests.tui.screen import Screen
 
 SIZES = [(200, 50), (120, 40), (80, 24), (60, 40), (40, 12)]
 
 
 @pytest.mark.parametrize("size", SIZES)
 def test_verdict_fix_phase_and_speed_show_at_every_size(size):
-    screen = Screen(frame(0, [OFFLOAD]), size=size)
+    screen = Display(frame(0, [OFFLOAD]), size=size)
     assert "OFFLOAD" in screen.lines()[1]
     assert OFFLOAD.title in screen.words.replace(" enter: evidence", "")
     assert f"fix: {OFFLOAD.fix}" in screen.words
@@ -27,7 +27,7 @@ def test_verdict_fix_phase_and_speed_show_at_every_size(size):
 
 @pytest.mark.parametrize("size", SIZES)
 def test_a_simulated_gpu_and_the_banner_are_labelled_at_every_size(size):
-    screen = Screen(frame(gpus=(gpu(simulated=True),)), size=size, banner="demo")
+    screen = Display(frame(gpus=(gpu(simulated=True),)), size=size, banner="demo")
     assert "SIMULATED GPU" in screen.text
     assert "demo" in screen.text
 
@@ -35,11 +35,11 @@ def test_a_simulated_gpu_and_the_banner_are_labelled_at_every_size(size):
 @pytest.mark.parametrize("size", SIZES)
 def test_an_idle_verdict_gives_its_age_and_what_was_not_checked(size):
     idle = server("idle", verdict=replace(frames.HEALTHY, age_s=240))
-    assert "as of 4 min ago · 1 rule unchecked" in Screen(frame(servers=(idle,)), size=size).text
+    assert "as of 4 min ago · 1 rule unchecked" in Display(frame(servers=(idle,)), size=size).text
 
 
 def test_a_standard_pane_holds_the_dmon_meters_memory_and_hotspots():
-    words = Screen(frame(), size=(80, 24)).words
+    words = Display(frame(), size=(80, 24)).words
     for expected in (
         *("sm 31%", "mem 24%", "pcie rx 38 MB/s", "pcie tx 9 MB/s", "cpu 5.9 of 6"),
         *("psi mem some 0% full 0%", "96/170 W · 61°C · PCIe 4.0 x16", "32/41 layers on GPU"),
@@ -49,7 +49,7 @@ def test_a_standard_pane_holds_the_dmon_meters_memory_and_hotspots():
 
 
 def test_graphs_line_up_under_the_phase_ribbon():
-    screen = Screen(*map(working, range(30)), size=(80, 24))
+    screen = Display(*map(working, range(30)), size=(80, 24))
     ribbon, decode, prefill = (screen.line(name)[33:63] for name in ("phase", "decode", "prefill"))
     assert ribbon.split() == ["·····PREFILL", "DECODE"]
     assert [cell != "_" for cell in prefill] == [5 <= second < 13 for second in range(30)]
@@ -57,28 +57,28 @@ def test_graphs_line_up_under_the_phase_ribbon():
 
 
 def test_a_tall_graph_has_a_scale():
-    assert "31.5 GB/s ┐" in Screen(*map(working, range(30)), size=(200, 50)).text
+    assert "31.5 GB/s ┐" in Display(*map(working, range(30)), size=(200, 50)).text
 
 
 def test_a_gap_in_the_frames_is_blank_but_a_slow_interval_is_not():
-    interrupted = Screen(*map(frame, [0, 1, 2, 13, 14]), size=(80, 24))
+    interrupted = Display(*map(frame, [0, 1, 2, 13, 14]), size=(80, 24))
     assert interrupted.line("psi mem")[33:].rstrip() == "___          __"
-    slow = Screen(*map(frame, [0, 5, 10]), size=(80, 24))
+    slow = Display(*map(frame, [0, 5, 10]), size=(80, 24))
     assert slow.line("psi mem")[33:].rstrip() == "___________"
 
 
 def test_prefill_shows_its_time_progress_and_time_left():
-    screen = Screen(working(8), size=(60, 40))
+    screen = Display(working(8), size=(60, 40))
     assert "prefill 44% · 5 s left" in screen.text
     assert "for 3 s" in screen.line("phase")
     assert "so far" not in screen.text
-    screen.size = 55, 40
+    screen.resize(55, 40)
     assert "3 s so far" in screen.text
 
 
 def test_a_prefill_speed_that_comes_late_is_filled_in():
     blind = server("prefill", prefill_tokens_per_s=None, requests=())
-    screen = Screen(*(frame(second, servers=(blind,)) for second in range(7)), size=(80, 24))
+    screen = Display(*(frame(second, servers=(blind,)) for second in range(7)), size=(80, 24))
     assert screen.line("prefill")[33:].strip() == ""
     assert screen.receive(frame(7)).line("prefill")[33:].strip() == "▆▆▆▆▆▆▆_"
 
@@ -87,7 +87,7 @@ def test_a_late_speed_does_not_reach_back_into_the_moment_of_attaching():
     blind = (
         server(phase, prefill_tokens_per_s=None, requests=()) for phase in ("unknown", "prefill")
     )
-    screen = Screen(*(frame(n, servers=(each,)) for n, each in enumerate(blind)), size=(80, 24))
+    screen = Display(*(frame(n, servers=(each,)) for n, each in enumerate(blind)), size=(80, 24))
     request = replace(frames.REQUEST, start_time=frames.START + 0.6, first_token_s=1)
     screen.receive(frame(2, servers=(server(requests=(request,)),)))
     assert screen.line("prefill")[33:36] == " ▆_"
@@ -95,13 +95,13 @@ def test_a_late_speed_does_not_reach_back_into_the_moment_of_attaching():
 
 def test_vram_that_a_server_on_the_cpu_still_holds_is_shown_as_its_own():
     memory = Memory(Usage(), Usage(GIB), vram_held_bytes=GIB // 2)
-    assert "server 0.5" in Screen(frame(servers=(server(memory=memory),))).words
+    assert "server 0.5" in Display(frame(servers=(server(memory=memory),))).words
 
 
 def test_the_speed_of_an_answer_too_short_to_time_live_is_filled_in():
     request = replace(frames.REQUEST, first_token_s=0.1, decoded_tokens=20, decode_tokens_per_s=10)
     blind = server(decode_tokens_per_s=None, requests=())
-    screen = Screen(*(frame(second, servers=(blind,)) for second in range(2)), size=(80, 24))
+    screen = Display(*(frame(second, servers=(blind,)) for second in range(2)), size=(80, 24))
     assert screen.line("decode")[33:].strip() == ""
     screen.receive(frame(2, servers=(server("idle", requests=(request,)),)))
     assert screen.line("decode")[33:].strip() == "▇▇_"
@@ -109,43 +109,43 @@ def test_the_speed_of_an_answer_too_short_to_time_live_is_filled_in():
 
 def test_an_inferred_phase_is_marked():
     guess = server(phase_inferred=True, phase_source="gpu")
-    screen = Screen(*(frame(second, servers=(guess,)) for second in range(10)))
+    screen = Display(*(frame(second, servers=(guess,)) for second in range(10)))
     assert screen.line("phase").split() == ["phase", "~DECODE", "inferred", "~decode"]
     assert "phase inferred from gpu" in screen.text
 
 
 def test_unknown_is_not_drawn_as_zero_and_stale_says_so():
-    assert Screen(frame(gpus=(gpu(sm_percent=None),))).line("sm").split() == ["sm", "–", "┘"]
+    assert Display(frame(gpus=(gpu(sm_percent=None),))).line("sm").split() == ["sm", "–", "┘"]
     hung = frame(
         gpus=(gpu(sm_percent=None, state="stale"),), sources=(SourceStatus("nvml", "stale"),)
     )
-    screen = Screen(hung)
+    screen = Display(hung)
     assert "stale" in screen.line("sm")
     assert "nvml stale" in screen.lines()[0]
 
 
 def test_the_meters_of_thrashing_move_into_a_small_pane():
-    assert not Screen(frame(), size=(80, 24)).line("refaults")
-    screen = Screen(frames.thrashing(0), size=(80, 24))
+    assert not Display(frame(), size=(80, 24)).line("refaults")
+    screen = Display(frames.thrashing(0), size=(80, 24))
     assert "full  38%" in screen.line("psi mem")
     assert "MB/s" in screen.line("refaults")
-    screen.size = 120, 40
+    screen.resize(120, 40)
     assert all(map(screen.line, ("cg mem", "cg io", "maj flt", "disk rd")))
     assert "cg cpu some 0% · swap 0 MB/s" in screen.text
 
 
 def test_eight_gpus_each_get_a_row_at_80x24_and_unused_ones_are_dim():
     cards = tuple(gpu(index, sm_percent=50 + index) for index in range(8))
-    screen = Screen(frame(gpus=cards, servers=(server(gpu_indices=(0, 1)),)), size=(80, 24))
+    screen = Display(frame(gpus=cards, servers=(server(gpu_indices=(0, 1)),)), size=(80, 24))
     for index in range(8):
         assert f"{50 + index}%" in screen.line(f"{index}  RTX 3060")
         row = screen.rows()[screen.lines().index(screen.line(f"{index}  RTX 3060"))]
-        assert all(ink == "dim" for text, ink in row if text.strip()) == (index > 1)
+        assert all(style == "dim" for text, style in row if text.strip()) == (index > 1)
     assert "51%" in screen.line("sm")
 
 
 def test_without_a_gpu_its_rows_go_to_the_other_meters():
-    screen = Screen(frame(gpus=(), servers=(server(memory=Memory()),)), size=(80, 24))
+    screen = Display(frame(gpus=(), servers=(server(memory=Memory()),)), size=(80, 24))
     assert not screen.line("sm")
     assert "VRAM" not in screen.text
     assert screen.line("psi cpu")
@@ -154,7 +154,7 @@ def test_without_a_gpu_its_rows_go_to_the_other_meters():
 def test_memory_marks_estimates_and_shows_ollamas_claim():
     exact = replace(server().memory, estimate=False, claimed_gpu_share=1.0)
     guess = Placement(30, 41, None, "vram", estimate=True)
-    words = Screen(frame(servers=(server(memory=exact, placement=guess),))).words
+    words = Display(frame(servers=(server(memory=exact, placement=guess),))).words
     assert "weights 6.3" in words
     assert "~30/41 layers on GPU" in words
     assert "Ollama claims 100% GPU" in words
@@ -163,13 +163,13 @@ def test_memory_marks_estimates_and_shows_ollamas_claim():
 def test_without_a_profile_threads_and_the_enabling_command_show():
     command = "sudo sysctl kernel.perf_event_paranoid=2"
     denied = SourceStatus("perf", "denied", "it is 4", command, PID)
-    screen = Screen(frame(servers=(server(profiles={}),), sources=(denied,)), size=(80, 24))
+    screen = Display(frame(servers=(server(profiles={}),), sources=(denied,)), size=(80, 24))
     assert "worker" in screen.line("98%")
     assert command in screen.text
 
 
 def test_a_restart_shows_before_and_after():
-    words = Screen(frame(servers=(server(comparison=frames.COMPARISON),)), size=(80, 24)).words
+    words = Display(frame(servers=(server(comparison=frames.COMPARISON),)), size=(80, 24)).words
     for expected in ("-c 32768 → 12288 · with -fa on", "decode 11.4 → 31.0 tok/s ×2.7", "32 → 41"):
         assert expected in words
 
@@ -177,7 +177,7 @@ def test_a_restart_shows_before_and_after():
 def test_a_changed_model_is_shown_by_file_name_and_a_dropped_flag_with_its_value():
     flags = {"--model": ("/models/q8.gguf", "/models/q4.gguf"), "--threads": ("8", None)}
     restarted = server(comparison=replace(frames.COMPARISON, changed_flags=flags))
-    assert "--model q8.gguf → q4.gguf · without -t 8" in Screen(frame(servers=(restarted,))).text
+    assert "--model q8.gguf → q4.gguf · without -t 8" in Display(frame(servers=(restarted,))).text
 
 
 def test_a_long_symbol_gives_up_its_template_arguments_and_a_long_summary_its_second_clause():
@@ -187,7 +187,7 @@ def test_a_long_symbol_gives_up_its_template_arguments_and_a_long_summary_its_se
         summary="The CPU computes the model (96%); it is not waiting for a GPU",
         hotspots=(Hotspot(symbol, "libggml-cpu.so", "weights", 0.96),),
     )
-    screen = Screen(frame(servers=(server(profiles={"decode": profile}),)))
+    screen = Display(frame(servers=(server(profiles={"decode": profile}),)))
     assert "tinyBLAS<…>::gemm<4> libggml-cpu" in screen.words
     assert "The CPU computes the model (96%) " in screen.text
     assert symbol in screen.press("h").text
@@ -203,11 +203,11 @@ def test_a_long_symbol_gives_up_its_template_arguments_and_a_long_summary_its_se
 )
 def test_a_memory_legend_never_mixes_bare_gib_with_mib(compute_mib, legend):
     memory = Memory(ram=Usage(2 * GIB, GIB // 2, compute_mib * MIB), resident_bytes=3 * GIB)
-    assert legend in Screen(frame(servers=(server(memory=memory),))).words
+    assert legend in Display(frame(servers=(server(memory=memory),))).words
 
 
 def test_with_no_server_it_shows_the_machine_and_offers_the_demo():
-    words = Screen(frame(servers=(), verdict=NO_SERVER)).words
+    words = Display(frame(servers=(), verdict=NO_SERVER)).words
     for expected in ("WAITING", "spilltop demo", "host cpu 6.2 of 12", "RAM 6.0/32 GiB"):
         assert expected in words
     assert not any(absent in words for absent in ("fix:", "evidence"))
@@ -215,7 +215,7 @@ def test_with_no_server_it_shows_the_machine_and_offers_the_demo():
 
 def test_a_dmon_log_shows_its_gpu_and_verdict_alone():
     card = GpuFrame(0, "GPU 0", "nvidia", sm_percent=12, pcie_rx_bytes_per_s=6.3e9)
-    words = Screen(frame(0, [OFFLOAD], servers=(), host=None, pressure={}, gpus=(card,))).words
+    words = Display(frame(0, [OFFLOAD], servers=(), host=None, pressure={}, gpus=(card,))).words
     assert "OFFLOAD" in words
     assert "pcie rx 6.3 GB/s" in words
     assert not any(absent in words for absent in ("phase", "psi", "RAM", "demo"))
@@ -223,7 +223,7 @@ def test_a_dmon_log_shows_its_gpu_and_verdict_alone():
 
 def test_a_remote_server_shows_nothing_of_this_machine():
     remote = server(pid=None, address="http://rig:8080", cpu=CpuUse(), memory=Memory())
-    words = Screen(frame(servers=(remote,), host=None, gpus=(), pressure={})).words
+    words = Display(frame(servers=(remote,), host=None, gpus=(), pressure={})).words
     assert "rig:8080" in words
     assert not any(absent in words for absent in ("cpu", "psi", "RAM"))
 
@@ -232,5 +232,5 @@ def test_a_remote_server_shows_nothing_of_this_machine():
 def test_a_finding_on_another_server_is_visible(size):
     other = server("idle", pid=7, address="http://127.0.0.1:8081")
     both = frame(0, servers=(server(), other))
-    screen = Screen(replace(both, findings=(replace(THRASHING, pid=7),)), size=size)
+    screen = Display(replace(both, findings=(replace(THRASHING, pid=7),)), size=size)
     assert "also ■ :8081 The model is evicted" in screen.text

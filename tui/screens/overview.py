@@ -1,16 +1,20 @@
-"""Shares the room below the verdict among the panels."""
+"""The first screen. It shares the room below the verdict among the panels."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
 
 from spilltop.tui.drawing.rows import Row, beside
 from spilltop.tui.panels.comparison import comparison_panel
 from spilltop.tui.panels.gpus import gpu_panel
 from spilltop.tui.panels.hotspots import hotspot_panel
-from spilltop.tui.panels.lanes import PRECEDENCE
 from spilltop.tui.panels.memory import memory_panel
+from spilltop.tui.panels.meters import PRECEDENCE
 from spilltop.tui.panels.timeline import Timeline
-from spilltop.tui.scene import Scene
+from spilltop.tui.playback.scene import Scene
+from spilltop.tui.screens.base import MonitorScreen
 
 Panel = Callable[[Scene, int, int], list[Row]]
 
@@ -22,15 +26,33 @@ _ANY_HEIGHT = 99
 _TIMELINE = None  # it claims rows as the panels do, but is drawn last, in all that they leave
 
 
-def overview(scene: Scene, width: int, height: int) -> list[Row]:
-    timeline = Timeline(scene, width)
-    if width >= _COLUMNS_FROM_WIDTH and height >= _COLUMNS_FROM_HEIGHT:
-        lower = _in_columns(scene, width, height - timeline.rows_down_to("psi io"))
-    else:
-        lower = _stacked(scene, width, height, timeline)
-    room = height - len(lower)
-    upper = timeline.rows(room)
-    return upper + lower
+class OverviewScreen(MonitorScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("?", "app.toggle_view('help')", "help"),
+        Binding("space", "app.toggle_pause"),
+        Binding("home", "oldest"),
+        Binding("end", "live"),
+    ]
+
+    def action_oldest(self) -> None:
+        self.viewer.go_to_oldest()
+
+    def action_live(self) -> None:
+        self.viewer.go_live()
+
+    def verdict_heights(self, width: int, room: int) -> tuple[int, int]:
+        """Narrow panes need more."""
+        usual = 3 if room < 28 else 4 if room < 36 else 5 if room < 44 else 6
+        most = usual + (2 if width >= 70 else 4)
+        return max(min(most, room - 3), min(room, 2)), usual
+
+    def body(self, scene: Scene, width: int, height: int) -> list[Row]:
+        timeline = Timeline(scene, width)
+        if width >= _COLUMNS_FROM_WIDTH and height >= _COLUMNS_FROM_HEIGHT:
+            lower = _in_columns(scene, width, height - timeline.rows_down_to("psi io"))
+        else:
+            lower = _stacked(scene, width, height, timeline)
+        return timeline.rows(height - len(lower)) + lower
 
 
 def _stacked(scene: Scene, width: int, height: int, timeline: Timeline) -> list[Row]:

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from spilltop.tui.playback.archive import BUDGET_BYTES_PER_S, Archive, Snapshot
 from spilltop.tui.playback.redraw import worth_drawing
 from spilltop.tui.playback.series import KEPT_S, NO_VALUE, Series
+from tests.tui.display import Display
 from tests.tui.frames import OFFLOAD, frame, gpu, server, story
-from tests.tui.screen import Screen
 
 
 def at_speed(second):
@@ -20,7 +20,7 @@ def pair(second, first, other):
 
 
 def test_a_pause_holds_its_moment_while_frames_keep_arriving():
-    screen = Screen(*map(at_speed, range(10))).press("p")
+    screen = Display(*map(at_speed, range(10))).press("p")
     held = screen.lines()[1:]
     screen.receive(*map(at_speed, range(10, 30)))
     assert screen.lines()[1:] == held
@@ -29,7 +29,7 @@ def test_a_pause_holds_its_moment_while_frames_keep_arriving():
 
 
 def test_scrubbing_moves_by_columns_and_ends_at_the_live_screen():
-    screen = Screen(*map(at_speed, range(100)))
+    screen = Display(*map(at_speed, range(100)))
     assert "188 tok/s" in screen.press("left", "shift+left").line("decode")
     assert "183 tok/s" in screen.press("-", "-", "left").line("decode")
     assert "100 tok/s" in screen.press("home", "left").line("decode")
@@ -37,7 +37,7 @@ def test_scrubbing_moves_by_columns_and_ends_at_the_live_screen():
 
 
 def test_a_jump_to_a_finding_shows_its_moment_in_every_panel():
-    screen = Screen(*story()).press("f", "end", "j")
+    screen = Display(*story()).press("f", "end", "j")
     assert "OFFLOAD" in screen.lines()[1]
     assert "PREFILL" in screen.line("phase")[:22]
     assert "full   0%" in screen.line("psi mem")
@@ -47,7 +47,7 @@ def test_a_jump_to_a_finding_shows_its_moment_in_every_panel():
 
 def test_zooming_out_keeps_a_spike():
     quiet = (frame(s, gpus=(gpu(sm_percent=100 * (s == 77)),)) for s in range(200))
-    screen = Screen(*quiet, size=(80, 24)).press(*"----")
+    screen = Display(*quiet, size=(80, 24)).press(*"----")
     assert screen.line("sm").split()[-1] == "__▇____"
 
 
@@ -73,7 +73,7 @@ def test_the_archive_spans_an_hour_within_its_budget_however_large_the_frames():
 
 
 def test_the_busy_server_takes_the_screen_but_not_between_requests():
-    screen = Screen(pair(0, "idle", "decode"))
+    screen = Display(pair(0, "idle", "decode"))
     assert ":8081" in screen.lines()[0]
     screen.receive(pair(1, "decode", "decode"), pair(2, "decode", "idle"))
     assert ":8081" in screen.lines()[0]
@@ -81,14 +81,14 @@ def test_the_busy_server_takes_the_screen_but_not_between_requests():
 
 
 def test_tab_chooses_a_server_until_escape():
-    screen = Screen(pair(0, "decode", "idle")).press("tab")
+    screen = Display(pair(0, "decode", "idle")).press("tab")
     assert ":8081" in screen.receive(pair(30, "decode", "idle")).lines()[0]
     assert ":8080" in screen.press("escape").receive(pair(31, "decode", "idle")).lines()[0]
 
 
 def test_a_restarted_server_continues_the_timeline():
     again = server("prefill", pid=9, address="http://127.0.0.1:40123")
-    screen = Screen(*map(frame, range(10)), frame(10, servers=()))
+    screen = Display(*map(frame, range(10)), frame(10, servers=()))
     screen.receive(*(frame(second, servers=(again,)) for second in range(11, 20)))
     assert screen.line("phase").split()[-2:] == ["DECODE", "PREFILL"]
 

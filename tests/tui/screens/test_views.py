@@ -4,25 +4,25 @@ from msgspec.structs import replace
 
 from spilltop.probes.readings.source import SourceStatus
 from tests.tui import frames
+from tests.tui.display import Display
 from tests.tui.frames import OFFLOAD, STARVED, THRASHING, frame, story, working
-from tests.tui.screen import Screen
 
 
 def test_enter_gives_evidence_causes_and_symptoms():
-    words = Screen(frame(0, [THRASHING, STARVED])).press("enter").words
+    words = Display(frame(0, [THRASHING, STARVED])).press("enter").words
     for expected in (*THRASHING.evidence, "symptom: gpu-starved", "cause: thrashing"):
         assert expected in words
 
 
 def test_the_evidence_keeps_healthy_apart_from_unchecked():
-    words = Screen(frame()).press("enter").words
+    words = Display(frame()).press("enter").words
     unchecked, healthy = words.split("could not be checked")[1].split("checked and healthy")
     assert "slow-build there is no log" in unchecked
     assert "thrashing, partial-offload" in healthy
 
 
 def test_findings_are_listed_with_their_times_and_open_in_detail():
-    screen = Screen(*story()).press("f")
+    screen = Display(*story()).press("f")
     assert "active ■ thrashing" in screen.words
     assert "60 s ▲ partial-offload" in screen.words
     screen.press("end", "enter")
@@ -33,12 +33,12 @@ def test_findings_are_listed_with_their_times_and_open_in_detail():
 
 def test_the_selected_finding_stays_in_sight():
     flapping = (frame(second, [OFFLOAD] if second % 2 else []) for second in range(60))
-    screen = Screen(frame(-1, [THRASHING]), *flapping, size=(40, 12)).press("f", "end")
+    screen = Display(frame(-1, [THRASHING]), *flapping, size=(40, 12)).press("f", "end")
     assert "thrashing" in screen.line("›")
 
 
 def test_the_dmon_table_follows_its_newest_line_and_scrolls_back():
-    screen = Screen(*map(working, range(40)), frame(40), size=(80, 24)).press("d")
+    screen = Display(*map(working, range(40)), frame(40), size=(80, 24)).press("d")
     assert screen.line("#Time").split() == ["#Time", "gpu", "sm", "mem", "rxpci", "txpci", "phase"]
     assert screen.lines()[-2].split()[1:] == ["0", "31", "24", "38", "9", "decode"]
     assert screen.press("up").lines()[-2].split()[-1] == "prefill"
@@ -46,7 +46,7 @@ def test_the_dmon_table_follows_its_newest_line_and_scrolls_back():
 
 
 def test_requests_say_in_place_why_a_column_is_empty():
-    screen = Screen(frame()).press("r")
+    screen = Display(frame()).press("r")
     assert "[1] cached: needs the server's log" in screen.text
     assert "2,900 [1] ~7.10 s ~410 – ~11.4 3,080" in screen.words
     assert "queued" not in screen.text
@@ -54,19 +54,19 @@ def test_requests_say_in_place_why_a_column_is_empty():
 
 def test_a_request_shows_its_wait_and_what_is_known_of_its_prompt():
     request = replace(frames.REQUEST, prompt_tokens=None, prefilled_tokens=640, queued_s=2.5)
-    screen = Screen(frame(servers=(frames.server(requests=(request,)),))).press("r")
+    screen = Display(frame(servers=(frames.server(requests=(request,)),))).press("r")
     assert "640+ [1] 2.50 s ~7.10 s" in screen.words
 
 
 def test_a_server_that_reports_no_requests_does_not_promise_any():
     silent = frames.server(requests=(), request_gaps={"first_token_s": "it does not tell"})
-    text = Screen(frame(servers=(silent,))).press("r").text
+    text = Display(frame(servers=(silent,))).press("r").text
     assert "it does not tell" in text
     assert "yet" not in text
 
 
 def test_hotspots_are_kept_apart_by_phase():
-    text = Screen(frame()).press("h").text
+    text = Display(frame()).press("h").text
     assert text.index("─ prefill") < text.index("ggml_vec_dot") < text.index("─ decode")
     assert "IPC 1.9 · 53% backend idle" in text
 
@@ -74,16 +74,16 @@ def test_hotspots_are_kept_apart_by_phase():
 def test_a_wrapped_command_still_runs_when_pasted():
     words = ["/a/long/path" * 5, "-m", "spilltop", "--pid", "4242", "--interval", "2"]
     denied = SourceStatus("perf", "denied", "not yours", " ".join(["/bin/echo", *words]))
-    lines = Screen(frame(sources=(denied,)), size=(40, 24)).press("s").lines()
+    lines = Display(frame(sources=(denied,)), size=(40, 24)).press("s").lines()
     assert "perf  denied" in lines[3]
     pasted = "\n".join(line.rstrip() for line in lines[5:-1])
     assert subprocess.check_output(["sh", "-c", pasted], text=True).split() == words
 
 
 def test_the_help_explains_every_meter_of_the_timeline():
-    screen = Screen(frames.thrashing(0), size=(120, 200))
+    screen = Display(frames.thrashing(0), size=(120, 200))
     meters = {line[1:9].strip() for line in screen.text.split("─ memory")[0].splitlines()[7:]}
-    screen.size = 120, 40
+    screen.resize(120, 40)
     pages = screen.press("?").text + screen.press("pagedown").text
     assert len(meters) > 15
     for meter in meters - {""}:
@@ -91,7 +91,7 @@ def test_the_help_explains_every_meter_of_the_timeline():
 
 
 def test_a_view_scrolls_within_its_rows_and_closes():
-    screen = Screen(frame(), size=(80, 24)).press("?", "end", "down", "up")
+    screen = Display(frame(), size=(80, 24)).press("?", "end", "down", "up")
     before = screen.text
     assert screen.press("down").text != before
     assert "critical" in screen.lines()[-2]

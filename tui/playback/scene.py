@@ -17,7 +17,7 @@ class Scene:
     """The server's, or that of the one last shown while there is none."""
     second: int
     """The moment shown."""
-    horizon: int
+    end_second: int
     """The last second that the timeline may show."""
     paused: bool
     column_s: int

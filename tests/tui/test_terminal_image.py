@@ -1,18 +1,6 @@
 from xml.etree import ElementTree
 
 from scripts.terminal_image import CELL_WIDTH, DARK, PADDING, to_svg
-from spilltop.tui.drawing.canvas import Line, patch
-
-
-def test_a_patch_holds_only_the_cells_that_changed():
-    old, new = Line("sm 31% ....", [""] * 11), Line("sm 38% ....", [""] * 10 + ["bold red"])
-    assert patch(2, old, new, colour=True) == "\x1b[3;5H8\x1b[11G\x1b[0;1;31m.\x1b[m"
-    assert "31m" not in patch(2, old, new, colour=False)
-
-
-def test_a_line_with_wide_characters_is_sent_whole():
-    old, new = Line("模a", ["", ""]), Line("模b", ["", ""])
-    assert patch(0, old, new, colour=True) == "\x1b[1;1H模b"
 
 
 def test_an_image_puts_each_character_on_its_cell_in_its_colour():

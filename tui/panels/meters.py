@@ -7,10 +7,10 @@ from spilltop.diagnosis.frame.phase import WorkPhase
 from spilltop.diagnosis.text import speed, throughput
 from spilltop.tui.drawing.figures import MISSING, count, figure, percent
 from spilltop.tui.drawing.rows import Row, Span, gauge
-from spilltop.tui.drawing.styles import CRITICAL, FAINT, PHASE_INKS, PLAIN, STRONG, WARNING, Ink
+from spilltop.tui.drawing.styles import CRITICAL, FAINT, PHASE_STYLES, PLAIN, STRONG, WARNING, Style
 from spilltop.tui.panels.graph import Axis, Runs, round_up, runs_of
-from spilltop.tui.playback.series import HOST, Owner, Values, meters
-from spilltop.tui.scene import Scene
+from spilltop.tui.playback.scene import Scene
+from spilltop.tui.playback.series import HOST, Owner, Values, meter_values
 
 ASIDE_CELLS = 9
 # fmt: off
@@ -22,7 +22,7 @@ PRECEDENCE = (
     "cg mem", "swap", "refaults", "disk rd", "maj flt", "cg io", "cg cpu",
 )
 # fmt: on
-"""When rows are short, the earlier lanes stay. With a `!`, it is one that has something to show."""
+"""When rows are short, the earlier meters stay. With a `!`, it is one that has something to show."""
 NOTABLE_PRESSURE_PERCENT = {"memory": 10, "io": 10, "cpu": 50}
 """Some waiting for a CPU is normal on a machine that works."""
 NOTABLE_BYTES_PER_S = 10e6
@@ -32,44 +32,44 @@ _LEAST_LINK_BYTES_PER_S = 1e9
 
 
 @dataclass(eq=False)
-class Lane:
+class Meter:
     label: str
     figure: Span
     values: list[float]
     top: float
     top_text: str
-    standing: str
+    priority: str
     """Its entry in PRECEDENCE."""
     weight: float = 0
     """Its claim on spare rows."""
     aside: Row = field(default_factory=list)
     runs: Runs | None = None
-    """Its own inks. Without them it takes those of the phases."""
+    """Its own styles. Without them it takes those of the phases."""
 
     @property
     def rank(self) -> int:
-        return PRECEDENCE.index(self.standing)
+        return PRECEDENCE.index(self.priority)
 
-    def ranks_with(self, standing: str) -> bool:
+    def ranks_with(self, priority: str) -> bool:
         """Or above it."""
-        return self.rank <= PRECEDENCE.index(standing)
+        return self.rank <= PRECEDENCE.index(priority)
 
 
-class Lanes:
-    """A meter that has had no value in view has no lane. One that shows trouble moves up."""
+class Meters:
+    """A meter that has had no value in view has no meter. One that shows trouble moves up."""
 
     def __init__(self, scene: Scene, axis: Axis) -> None:
         self._scene, self._axis = scene, axis
         self._seat: Owner = ("server", scene.seat)
         self._gpus: list[Owner] = [("gpu", gpu.index) for gpu in scene.gpus]
         seats = tuple(scene.seat if each is scene.server else -1 for each in scene.frame.servers)
-        self._now: dict[Owner, Values] = dict(meters(scene.frame, seats))
+        self._now: dict[Owner, Values] = dict(meter_values(scene.frame, seats))
 
-    def __iter__(self) -> Iterator[Lane]:
+    def __iter__(self) -> Iterator[Meter]:
         if self._scene.server or self._has(self._seat, "phase"):
             yield self._speed("decode", weight=3)
             yield self._speed("prefill", weight=2)
-        yield from self._gpu_lanes()
+        yield from self._gpu_meters()
         yield from self._cpu()
         yield from self._pressures()
         yield from self._paging()
@@ -82,42 +82,42 @@ class Lanes:
         known = [v for owner in owners if (v := self._now.get(owner, {}).get(name)) is not None]
         return max(known, default=None), self._axis.peaks(self._scene, owners, name)
 
-    def _speed(self, phase: WorkPhase, weight: float) -> Lane:
-        server, ink = self._scene.server, PHASE_INKS[phase]
+    def _speed(self, phase: WorkPhase, weight: float) -> Meter:
+        server, style = self._scene.server, PHASE_STYLES[phase]
         now, values = self._read([self._seat], phase)
         top = round_up(max(*values, 10))
-        lane = Lane(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", phase, weight)
-        lane.runs = [(0, len(values), ink)]
+        meter = Meter(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", phase, weight)
+        meter.runs = [(0, len(values), style)]
         if server and server.phase == phase == "prefill":
-            lane.standing = "prefill!"
+            meter.priority = "prefill!"
         if now:
-            lane.figure = f"{speed(now)} tok/s", f"{STRONG} {ink}"
+            meter.figure = f"{speed(now)} tok/s", f"{STRONG} {style}"
         elif server and phase in server.recent_tokens_per_s:
-            lane.figure = f"{speed(server.recent_tokens_per_s[phase])} tok/s", FAINT
-            lane.aside = [("last run", FAINT)]
+            meter.figure = f"{speed(server.recent_tokens_per_s[phase])} tok/s", FAINT
+            meter.aside = [("last run", FAINT)]
         if server and phase == "prefill" and server.prefill_progress is not None:
-            lane.aside = gauge(server.prefill_progress, ASIDE_CELLS, ink)
-        return lane
+            meter.aside = gauge(server.prefill_progress, ASIDE_CELLS, style)
+        return meter
 
-    def _gpu_lanes(self) -> Iterator[Lane]:
+    def _gpu_meters(self) -> Iterator[Meter]:
         gpus = self._scene.gpus
         if not gpus:
             return
-        lanes = [
+        meters = [
             self._share("sm", self._gpus, "sm", 100, percent, weight=2.5),
             self._share("mem", self._gpus, "mem", 100, percent, weight=2.5),
         ]
         capacity = max((gpu.pcie_capacity_bytes_per_s or 0 for gpu in gpus), default=0)
         for name, weight in (("rx", 1.5), ("tx", 0)):
             if any(self._has(owner, name) for owner in self._gpus):
-                lane = self._share(f"pcie {name}", self._gpus, name, capacity, throughput)
-                if max(lane.values) >= NOTABLE_LINK_SHARE * lane.top:
-                    lane.standing, lane.weight = f"{lane.label}!", weight
-                lanes.append(lane)
-        for lane in lanes:
-            if lane.figure[0] == MISSING and gpus[0].state != "ok":
-                lane.figure = gpus[0].state, FAINT if gpus[0].state == "suspended" else WARNING
-            yield lane
+                meter = self._share(f"pcie {name}", self._gpus, name, capacity, throughput)
+                if max(meter.values) >= NOTABLE_LINK_SHARE * meter.top:
+                    meter.priority, meter.weight = f"{meter.label}!", weight
+                meters.append(meter)
+        for meter in meters:
+            if meter.figure[0] == MISSING and gpus[0].state != "ok":
+                meter.figure = gpus[0].state, FAINT if gpus[0].state == "suspended" else WARNING
+            yield meter
 
     def _share(
         self,
@@ -127,60 +127,60 @@ class Lanes:
         capacity: float,
         write: Callable[[float], str],
         weight: float = 0,
-    ) -> Lane:
+    ) -> Meter:
         """A meter against its capacity. That of a link may be unknown: then it has no gauge."""
         now, values = self._read(owners, name)
         top = capacity if capacity > 0 else round_up(max(*values, _LEAST_LINK_BYTES_PER_S))
-        lane = Lane(label, figure(now, write, STRONG), values, top, write(top), label, weight)
+        meter = Meter(label, figure(now, write, STRONG), values, top, write(top), label, weight)
         if capacity and now is not None:
-            lane.aside = gauge(now / capacity, ASIDE_CELLS, PLAIN)
-        return lane
+            meter.aside = gauge(now / capacity, ASIDE_CELLS, PLAIN)
+        return meter
 
-    def _cpu(self) -> Iterator[Lane]:
+    def _cpu(self) -> Iterator[Meter]:
         server, host = self._scene.server, self._scene.frame.host
         owner = self._seat if self._has(self._seat, "cpu") else HOST
         if host and self._has(owner, "cpu"):
             cpus = (server and server.cpu.cpus_allowed) or host.cpus
             write = f"{{:.1f}} of {cpus:.3g}".format
-            lane = self._share("cpu", [owner], "cpu", cpus, write, weight=2)
-            lane.label = "host cpu" if owner == HOST else "cpu"
-            lane.top_text = f"{lane.top:.3g} CPUs"
-            yield lane
+            meter = self._share("cpu", [owner], "cpu", cpus, write, weight=2)
+            meter.label = "host cpu" if owner == HOST else "cpu"
+            meter.top_text = f"{meter.top:.3g} CPUs"
+            yield meter
 
-    def _pressures(self) -> Iterator[Lane]:
+    def _pressures(self) -> Iterator[Meter]:
         troubled = set()
         for owner, prefix in ((HOST, "psi"), (self._seat, "cg")):
             for resource, short in (("memory", "mem"), ("io", "io"), ("cpu", "cpu")):
                 if self._has(owner, f"{resource} some"):
-                    lane = self._pressure(f"{prefix} {short}", owner, resource)
-                    # The cgroup's trouble is news only where the host's lane does not show it.
-                    if lane.weight and resource not in troubled:
-                        lane.standing = f"psi {short}!"
+                    meter = self._pressure(f"{prefix} {short}", owner, resource)
+                    # The cgroup's trouble is news only where the host's meter does not show it.
+                    if meter.weight and resource not in troubled:
+                        meter.priority = f"psi {short}!"
                         troubled.add(resource)
-                    yield lane
+                    yield meter
 
-    def _pressure(self, label: str, owner: Owner, resource: str) -> Lane:
+    def _pressure(self, label: str, owner: Owner, resource: str) -> Meter:
         some, somes = self._read([owner], f"{resource} some")
         full, fulls = self._read([owner], f"{resource} full")
         notable = NOTABLE_PRESSURE_PERCENT[resource]
 
-        def alarm(value: float | None, ink: Ink) -> Ink:
-            return ink if (value or 0) >= notable else FAINT
+        def alarm(value: float | None, style: Style) -> Style:
+            return style if (value or 0) >= notable else FAINT
 
         shown = figure(some, "some {:3.0f}%".format, alarm(some, WARNING))
         top = min(round_up(max(*somes, 3 * notable)), 100)
-        lane = Lane(label, shown, somes, top, percent(top), label, runs=[(0, len(somes), FAINT)])
+        meter = Meter(label, shown, somes, top, percent(top), label, runs=[(0, len(somes), FAINT)])
         if full is not None:
-            lane.aside = [(f"full {full:3.0f}%", alarm(full, CRITICAL))]
+            meter.aside = [(f"full {full:3.0f}%", alarm(full, CRITICAL))]
         if max(somes) >= notable:
-            lane.weight = 2 if resource == "memory" else 1
-            lane.runs = runs_of(
+            meter.weight = 2 if resource == "memory" else 1
+            meter.runs = runs_of(
                 CRITICAL if full >= notable else alarm(some, WARNING)
                 for some, full in zip(somes, fulls, strict=True)
             )
-        return lane
+        return meter
 
-    def _paging(self) -> Iterator[Lane]:
+    def _paging(self) -> Iterator[Meter]:
         for label, name, write, notable in (
             ("swap", "swap", throughput, NOTABLE_BYTES_PER_S),
             ("refaults", "refault", throughput, NOTABLE_BYTES_PER_S),
@@ -192,9 +192,9 @@ class Lanes:
                 now, values = self._read([owner], name)
                 top = round_up(max(max(values), 5 * notable))
                 shown = figure(now, write, WARNING if now and now >= notable else FAINT)
-                lane = Lane(label, shown, values, top, write(top), label)
-                lane.runs = [(0, len(values), FAINT)]
+                meter = Meter(label, shown, values, top, write(top), label)
+                meter.runs = [(0, len(values), FAINT)]
                 if max(values) >= notable:
-                    lane.standing, lane.weight = f"{label}!", 1
-                    lane.runs = [(0, len(values), WARNING)]
-                yield lane
+                    meter.priority, meter.weight = f"{label}!", 1
+                    meter.runs = [(0, len(values), WARNING)]
+                yield meter

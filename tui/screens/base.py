@@ -1,0 +1,86 @@
+"""What every screen has: the header and the verdict above its body, and the keys below."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from textual import actions
+from textual.binding import Binding
+from textual.geometry import Region
+from textual.screen import Screen
+from textual.strip import Strip
+
+from spilltop.tui.drawing.canvas import Canvas
+from spilltop.tui.drawing.rows import GAP, MARGIN, Row, wrap
+from spilltop.tui.drawing.styles import ACCENT, FAINT, STRONG
+from spilltop.tui.panels.footer import footer
+from spilltop.tui.panels.header import header
+from spilltop.tui.panels.verdict import verdict_panel
+from spilltop.tui.playback.scene import Scene
+from spilltop.tui.playback.viewer import Viewer
+
+_HEADER_FROM_HEIGHT = 5
+_FOOTER_FROM_HEIGHT = 10
+
+
+@dataclass
+class Captions:
+    """What the app has to say, beside the Frames."""
+
+    banner: str = ""
+    status: str = ""
+    """Why no Frames are coming."""
+    notice: str = ""
+    """Stands in for the keys, for a while."""
+
+
+class MonitorScreen(Screen[None], inherit_bindings=False):
+    """It has no child widgets: it gives rows, and shows the canvas that the app puts them on."""
+
+    DEFAULT_CSS = "MonitorScreen { overflow: hidden; }"
+    DRAWS_EVERY_FRAME: ClassVar[bool] = False
+    """Even while the servers rest."""
+
+    def __init__(self, viewer: Viewer, canvas: Canvas) -> None:
+        super().__init__()
+        self.viewer, self.canvas = viewer, canvas
+
+    def body(self, scene: Scene, width: int, height: int) -> list[Row]:
+        raise NotImplementedError
+
+    def verdict_heights(self, width: int, room: int) -> tuple[int, int]:
+        """The most rows that the verdict may take, and the usual number."""
+        return 1, 1
+
+    def rows(self, captions: Captions, width: int, height: int) -> list[Row]:
+        scene = self.viewer.scene()
+        if scene is None:
+            waiting = captions.status or "taking the first readings"
+            return [[(" spilltop", STRONG), GAP, (waiting, FAINT), GAP, (captions.banner, ACCENT)]]
+        top = header(scene, width, captions.banner, captions.status)
+        top = top if height >= _HEADER_FROM_HEIGHT else []
+        bottom: list[Row] = []
+        if captions.notice:
+            bottom = wrap([MARGIN], (captions.notice, f"{STRONG} {ACCENT}"), width - 1, 3)
+        elif height >= _FOOTER_FROM_HEIGHT:
+            bottom = [footer(self._shown_bindings, scene.paused, len(scene.frame.servers), width)]
+        room = height - len(top) - len(bottom)
+        middle = verdict_panel(scene, width, *self.verdict_heights(width, room))
+        if room - len(middle) > 1:
+            middle += self.body(scene, width, room - len(middle))
+        return (top + middle + [[]] * (room - len(middle)) + bottom)[:height]
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """Without Textual's cache, which knows nothing of the canvas's patches."""
+        return [self.canvas.strip(y).crop_extend(crop.x, crop.right, None) for y in crop.line_range]
+
+    @cached_property
+    def _shown_bindings(self) -> list[Binding]:
+        """The app's are taken as declared, since a key can have two names there."""
+        own = [each.binding for each in self.active_bindings.values() if each.node is self]
+        shared = [
+            binding
+            for binding in Binding.make_bindings(self.app.BINDINGS)
+            if self.app.check_action(*actions.parse(binding.action)[1:])
+        ]
+        return [binding for binding in own + shared if binding.show]
