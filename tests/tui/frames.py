@@ -97,6 +97,7 @@ def server(phase="decode", **changes):
         PID,
         "llama.cpp",
         HEALTHY,
+        id=f"server {changes.get('pid', PID)}",
         program="llama-server",
         address="http://127.0.0.1:8080",
         model="Qwen3-14B",

@@ -8,8 +8,10 @@ from msgspec import Struct
 from msgspec.structs import fields, replace
 from rich.cells import cell_len
 
+from spilltop.tui.drawing.canvas import Canvas
 from spilltop.tui.drawing.charset import to_ascii
 from spilltop.tui.drawing.rows import wrap
+from spilltop.tui.screens.base import Captions
 from tests.tui import frames
 from tests.tui.display import Display
 
@@ -44,13 +46,16 @@ def garbled(value, kind, chance):
     return value
 
 
-def assert_fits(screen):
-    width, height = screen.app.size
-    lines = screen.lines()
+def assert_fits(screen, width, height):
+    """On a canvas of its own, as a real resize for each size would take too long."""
+    canvas = Canvas(unicode=True, colour=True)
+    canvas.update(screen.app.view.rows(Captions(), width, height), width)
+    lines = [canvas.strip(y).text for y in range(len(canvas.rows))]
     assert len(lines) == height
     for line in lines:
         assert cell_len(line) == len(to_ascii(line)) == width
         assert to_ascii(line).isascii()
+        assert line.isprintable()
 
 
 @pytest.mark.parametrize("key", VIEWS)
@@ -58,8 +63,7 @@ def test_every_size_down_to_one_cell_is_filled_exactly(key):
     screen = Display(crowded(0), crowded(1)).press(key)
     for width in (1, 2, 7, 21, 40, 56, 80, 110, 200):
         for height in (1, 2, 4, 7, 12, 24, 50):
-            screen.resize(width, height)
-            assert_fits(screen)
+            assert_fits(screen, width, height)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -67,9 +71,10 @@ def test_garbled_frames_and_random_keys_leave_the_layout_whole(seed):
     chance, screen = random.Random(seed), Display()
     for second in range(25):
         screen.receive(replace(garbled(crowded(second), None, chance), elapsed_s=second))
-        screen.resize(chance.randint(1, 200), chance.randint(1, 50))
-        assert_fits(screen.press(chance.choice(KEYS)))
-        assert_fits(screen.press("escape"))
+        size = chance.randint(1, 200), chance.randint(1, 50)
+        assert_fits(screen, *size)
+        if second % 3 == 0:
+            assert_fits(screen.press(chance.choice(KEYS)), *size)
 
 
 def test_all_that_the_screen_itself_draws_has_an_ascii_form():

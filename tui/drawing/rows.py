@@ -3,6 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import zip_longest
 
 from rich.cells import cell_len, chop_cells, set_cell_size
@@ -24,17 +25,22 @@ _WORD = re.compile(r"`[^`]{,30}`\S*|-[\w-]+ \d\S*|\S*\d (?:[GM]i?B|s\b|tok/s)\S*
 
 def is_narrow(text: str) -> bool:
     """Whether each character surely takes one cell, as all those that the screen draws with do."""
-    return text.isascii() or not _UNUSUAL.search(text)
+    return not _UNUSUAL.search(text)
 
 
+@lru_cache(512)
 def cells(text: str) -> int:
     return len(text) if is_narrow(text) else cell_len(plain(text))
 
 
 def length(row: Row) -> int:
-    return cells("".join([text for text, _ in row]))
+    total = 0
+    for text, _ in row:  # on rows this short, a loop is faster than sum
+        total += cells(text)
+    return total
 
 
+@lru_cache(64)
 def blank(width: int) -> Span:
     return " " * width, PLAIN
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from spilltop.diagnosis.advice.dialect import SHORT_NAMES
+from spilltop.diagnosis.advice.llama_flags import SHORT_NAMES
 from spilltop.diagnosis.frame.comparison import Comparison, Measure
 from spilltop.diagnosis.text import size, speed
 from spilltop.probes.readings.kinds import traits_of
 from spilltop.tui.drawing.figures import count, figure, seconds
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import Row, Span, flow, join, length, rule
 from spilltop.tui.drawing.styles import FAINT, GOOD, PLAIN, STRONG, WARNING
 from spilltop.tui.playback.scene import Scene
@@ -22,6 +23,11 @@ def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
     if server is None or (comparison := server.comparison) is None:
         return []
     names = SHORT_NAMES if traits_of(server.kind).takes_llama_flags else {}
+    return _rows(comparison, names, width)[:height]
+
+
+@memoized
+def _rows(comparison: Comparison, names: dict[str, str], width: int) -> list[Row]:
     flags = [
         (_change(names.get(flag, flag), *values), PLAIN)
         for flag, values in comparison.changed_flags.items()
@@ -32,7 +38,7 @@ def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
     if length(join(flags)) > width - len(title) - 7:
         rows = [rule(title, width)]
         entries = [[flag] for flag in flags] + entries
-    return [*rows, *flow(entries, width, _SEPARATOR)][:height]
+    return [*rows, *flow(entries, width, _SEPARATOR)]
 
 
 def _change(flag: str, before: str | None, after: str | None) -> str:

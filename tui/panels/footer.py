@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from textual.binding import Binding
 from textual.keys import format_key
 
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import GAP, MARGIN, Row, join
 from spilltop.tui.drawing.styles import FAINT, STRONG
 
@@ -17,6 +18,7 @@ LIVE = Binding.Group("while live")
 SAVE = Binding.Group("save")
 
 
+@memoized
 def footer(bindings: Sequence[Binding], paused: bool, servers: int, width: int) -> Row:
     groups = [QUIT, None, *[PAUSED] * paused, *[SERVERS] * (servers > 1), VIEWS]
     groups += [SAVE] if paused else [LIVE, SAVE]

@@ -2,10 +2,11 @@
 
 import math
 import re
+from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
+from functools import cache, lru_cache
+from itertools import groupby, repeat
 
 from spilltop.tui.drawing.rows import Row
 from spilltop.tui.drawing.styles import FAINT, Style
@@ -15,7 +16,7 @@ from spilltop.tui.playback.series import NO_VALUE, Owner
 Runs = list[tuple[int, int, Style]]
 """The first column, the column after the last, and the style of each stretch of a graph."""
 
-_BASELINE = re.compile("(_+)")
+_BASELINE = re.compile("_+|[^_]+")
 _NOISE_SHARE = 0.02
 """Less than this much of the scale is drawn as zero, which keeps a quiet graph still."""
 
@@ -49,13 +50,16 @@ class Axis:
 
     def values(self, scene: Scene, owner: Owner, name: str) -> list[float]:
         """One for each second. What came after a pause is left out, so the graph holds still."""
+        if not scene.paused:
+            return scene.history.values(owner, name, self.start, self.stop)
         stop = min(self.stop, scene.end_second + 1)
         return scene.history.values(owner, name, self.start, stop) + [NO_VALUE] * (self.stop - stop)
 
-    def peaks(self, scene: Scene, owners: Iterable[Owner], name: str) -> list[float]:
+    def peaks(self, scene: Scene, owners: list[Owner], name: str) -> list[float]:
         """The highest value in each column, so that zooming out hides no spike."""
-        each = [self.values(scene, owner, name) for owner in owners]
-        values = each[0] if len(each) == 1 else list(map(max, *each))
+        values = self.values(scene, owners[0], name)
+        for owner in owners[1:]:
+            values = list(map(max, values, self.values(scene, owner, name)))
         return values if self.column_s == 1 else list(map(max, self.chunks(values)))
 
 
@@ -67,6 +71,7 @@ def runs_of(styles: Iterable[Style]) -> Runs:
     return runs
 
 
+@lru_cache(64)
 def round_up(value: float) -> float:
     """The top of a scale that holds this value."""
     power = 10.0 ** math.floor(math.log10(value))
@@ -75,24 +80,29 @@ def round_up(value: float) -> float:
 
 def graph(values: list[float], top: float, height: int, runs: Runs) -> list[Row]:
     """Bars on a baseline. Where there is no value there is no baseline either."""
-    steps = height * 8 - 1  # the last eighth stays clear, to part this graph from the one above
-    noise, scale = top * _NOISE_SHARE, steps / top
     # Each column becomes a character: 0 for no value, 1 for zero, then one for each step.
-    levels = bytes(
-        [
-            (value >= 0) if value < noise else 1 + (round(min(value, top) * scale) or 1)
-            for value in values
-        ]
-    ).decode("latin-1")
+    levels = bytes(map(bisect_right, repeat(_thresholds(top, height)), values)).decode("latin-1")
     rows = []
     for floor in reversed(range(height)):
         line = levels.translate(_glyphs(floor))
         row: Row = []
         for start, stop, style in runs:
-            pieces = _BASELINE.split(line[start:stop]) if floor == 0 else [line[start:stop]]
-            row += [(piece, FAINT if piece[0] == "_" else style) for piece in pieces if piece]
+            text = line[start:stop]
+            if "_" in text:
+                pieces = _BASELINE.findall(text)
+                row += [(piece, FAINT if piece[0] == "_" else style) for piece in pieces]
+            else:
+                row.append((text, style))
         rows.append(row)
     return rows
+
+
+@lru_cache(64)
+def _thresholds(top: float, height: int) -> list[float]:
+    """The least value of each level but the first. A value takes its nearest step."""
+    steps = height * 8 - 1  # the last eighth stays clear, to part this graph from the one above
+    noise = top * _NOISE_SHARE
+    return [0.0, noise, *(max((step + 0.5) * top / steps, noise) for step in range(1, steps))]
 
 
 @cache

@@ -3,6 +3,7 @@
 from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.text import counted, duration
 from spilltop.tui.drawing.figures import clock, gpu_name, optional, server_name
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import GAP, MARGIN, Row, Span, clip, join, length, spread
 from spilltop.tui.drawing.styles import (
     ACCENT,
@@ -16,20 +17,24 @@ from spilltop.tui.drawing.styles import (
     badge,
 )
 from spilltop.tui.playback.scene import Scene
+from spilltop.tui.playback.series import second_of
 
 _NAME_CELLS = 22
 """What the tags leave of the first row, at least."""
 
 
 def header(scene: Scene, width: int, banner: str, status: str) -> list[Row]:
-    tags = _tags(scene, banner, status)
+    rows = _title(_facts(scene), _tags(scene, banner, status), width)
+    return [*rows, _servers(scene, width)] if len(scene.frame.servers) > 1 else rows
+
+
+@memoized
+def _title(facts: list[Span | Row], tags: list[Span], width: int) -> list[Row]:
     right = join(tags, separator=MARGIN)
     room = width - length(right) - 2
     if room >= _NAME_CELLS or not right:
-        rows = [spread([MARGIN, *clip(join(_facts(scene), room), room)], right, width)]
-    else:
-        rows = [[MARGIN, *join(_facts(scene), width - 1)], [MARGIN, *right]]
-    return [*rows, _servers(scene, width)] if len(scene.frame.servers) > 1 else rows
+        return [spread([MARGIN, *clip(join(facts, room), room)], right, width)]
+    return [[MARGIN, *join(facts, width - 1)], [MARGIN, *right]]
 
 
 def _tags(scene: Scene, banner: str, status: str) -> list[Span]:
@@ -37,7 +42,7 @@ def _tags(scene: Scene, banner: str, status: str) -> list[Span]:
     if any(gpu.simulated for gpu in scene.frame.gpus):
         tags.append((" SIMULATED GPU ", f"reverse {WARNING}"))
     if scene.paused and scene.history.latest:
-        behind_s = scene.history.latest.second - scene.second
+        behind_s = second_of(scene.history.latest) - scene.second
         behind = f" -{duration(behind_s)}" if behind_s > 0 else ""
         tags.append((f" PAUSED {clock(scene.frame.time)}{behind} ", badge(ACCENT)))
     if status:

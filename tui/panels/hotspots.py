@@ -5,6 +5,7 @@ import re
 from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot, PhaseProfile, SymbolClass
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.tui.drawing.figures import optional
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import (
     MARGIN,
     Row,
@@ -77,6 +78,7 @@ def counters(cpu: CpuUse) -> list[Span]:
     ]
 
 
+@memoized
 def profile_rows(profile: PhaseProfile, width: int, height: int) -> list[Row]:
     summary = profile.summary
     if len(summary) > width - 2:
@@ -122,6 +124,7 @@ def profiler(scene: Scene) -> SourceStatus | None:
     return next((s for s in sources if s.name in ("perf", "py-spy") and s.pid in (None, pid)), None)
 
 
+@memoized
 def no_profile(source: SourceStatus | None, width: int, limit: int) -> list[Row]:
     """Why there are no symbols, and the command that would supply them."""
     if source is None:

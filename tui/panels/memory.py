@@ -4,6 +4,7 @@ from spilltop.diagnosis.activity import rates
 from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
 from spilltop.diagnosis.text import GIB, size
 from spilltop.tui.drawing.figures import MISSING, optional, out_of
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import GAP, MARGIN, Row, Span, blank, join, rule
 from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, STRONG, WARNING, Style
 from spilltop.tui.playback.scene import Scene
@@ -82,6 +83,7 @@ def _ram(scene: Scene, memory: Memory) -> Pool | None:
     return "RAM", memory.resident_bytes, total, _own(memory.ram, memory.resident_bytes)
 
 
+@memoized
 def _bar(parts: Parts, total: int, width: int) -> Row:
     shown = {name: part for name, part in parts.items() if part > 0 and name != "free"}
     scale = width / max(total, sum(shown.values()), 1)
@@ -94,6 +96,7 @@ def _bar(parts: Parts, total: int, width: int) -> Row:
     return [*row, (_FILLS["free"][0] * (width - drawn), FAINT)]
 
 
+@memoized
 def _legend(parts: Parts, width: int, estimated: bool) -> Row:
     """In the unit of the total, unless a part is too small for it. Then each names its own."""
     sizes = [part for name, part in parts.items() if part > 0 and name != "free"]

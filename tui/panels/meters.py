@@ -22,7 +22,8 @@ PRECEDENCE = (
     "cg mem", "swap", "refaults", "disk rd", "maj flt", "cg io", "cg cpu",
 )
 # fmt: on
-"""When rows are short, the earlier meters stay. With a `!`, it is one that has something to show."""
+"""When rows are short, the earlier meters stay. A `!` marks one that has something to show."""
+_RANKS = {priority: rank for rank, priority in enumerate(PRECEDENCE)}
 NOTABLE_PRESSURE_PERCENT = {"memory": 10, "io": 10, "cpu": 50}
 """Some waiting for a CPU is normal on a machine that works."""
 NOTABLE_BYTES_PER_S = 10e6
@@ -48,11 +49,11 @@ class Meter:
 
     @property
     def rank(self) -> int:
-        return PRECEDENCE.index(self.priority)
+        return _RANKS[self.priority]
 
     def ranks_with(self, priority: str) -> bool:
         """Or above it."""
-        return self.rank <= PRECEDENCE.index(priority)
+        return _RANKS[self.priority] <= _RANKS[priority]
 
 
 class Meters:
@@ -60,13 +61,12 @@ class Meters:
 
     def __init__(self, scene: Scene, axis: Axis) -> None:
         self._scene, self._axis = scene, axis
-        self._seat: Owner = ("server", scene.seat)
+        self._server: Owner = ("server", scene.server_id)
         self._gpus: list[Owner] = [("gpu", gpu.index) for gpu in scene.gpus]
-        seats = tuple(scene.seat if each is scene.server else -1 for each in scene.frame.servers)
-        self._now: dict[Owner, Values] = dict(meter_values(scene.frame, seats))
+        self._now: dict[Owner, Values] = dict(meter_values(scene.frame))
 
     def __iter__(self) -> Iterator[Meter]:
-        if self._scene.server or self._has(self._seat, "phase"):
+        if self._scene.server or self._has(self._server, "phase"):
             yield self._speed("decode", weight=3)
             yield self._speed("prefill", weight=2)
         yield from self._gpu_meters()
@@ -79,12 +79,15 @@ class Meters:
 
     def _read(self, owners: list[Owner], name: str) -> tuple[float | None, list[float]]:
         """The highest of the owners' values: at the moment shown, and in each column."""
+        if len(owners) == 1:
+            now = self._now.get(owners[0], {}).get(name)
+            return now, self._axis.peaks(self._scene, owners, name)
         known = [v for owner in owners if (v := self._now.get(owner, {}).get(name)) is not None]
         return max(known, default=None), self._axis.peaks(self._scene, owners, name)
 
     def _speed(self, phase: WorkPhase, weight: float) -> Meter:
         server, style = self._scene.server, PHASE_STYLES[phase]
-        now, values = self._read([self._seat], phase)
+        now, values = self._read([self._server], phase)
         top = round_up(max(*values, 10))
         meter = Meter(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", phase, weight)
         meter.runs = [(0, len(values), style)]
@@ -138,7 +141,7 @@ class Meters:
 
     def _cpu(self) -> Iterator[Meter]:
         server, host = self._scene.server, self._scene.frame.host
-        owner = self._seat if self._has(self._seat, "cpu") else HOST
+        owner = self._server if self._has(self._server, "cpu") else HOST
         if host and self._has(owner, "cpu"):
             cpus = (server and server.cpu.cpus_allowed) or host.cpus
             write = f"{{:.1f}} of {cpus:.3g}".format
@@ -149,7 +152,7 @@ class Meters:
 
     def _pressures(self) -> Iterator[Meter]:
         troubled = set()
-        for owner, prefix in ((HOST, "psi"), (self._seat, "cg")):
+        for owner, prefix in ((HOST, "psi"), (self._server, "cg")):
             for resource, short in (("memory", "mem"), ("io", "io"), ("cpu", "cpu")):
                 if self._has(owner, f"{resource} some"):
                     meter = self._pressure(f"{prefix} {short}", owner, resource)
@@ -161,21 +164,23 @@ class Meters:
 
     def _pressure(self, label: str, owner: Owner, resource: str) -> Meter:
         some, somes = self._read([owner], f"{resource} some")
-        full, fulls = self._read([owner], f"{resource} full")
+        full = self._now.get(owner, {}).get(f"{resource} full")
         notable = NOTABLE_PRESSURE_PERCENT[resource]
 
         def alarm(value: float | None, style: Style) -> Style:
             return style if (value or 0) >= notable else FAINT
 
         shown = figure(some, "some {:3.0f}%".format, alarm(some, WARNING))
-        top = min(round_up(max(*somes, 3 * notable)), 100)
+        highest = max(somes)
+        top = min(round_up(max(highest, 3 * notable)), 100)
         meter = Meter(label, shown, somes, top, percent(top), label, runs=[(0, len(somes), FAINT)])
         if full is not None:
             meter.aside = [(f"full {full:3.0f}%", alarm(full, CRITICAL))]
-        if max(somes) >= notable:
+        if highest >= notable:
             meter.weight = 2 if resource == "memory" else 1
+            fulls = self._axis.peaks(self._scene, [owner], f"{resource} full")
             meter.runs = runs_of(
-                CRITICAL if full >= notable else alarm(some, WARNING)
+                CRITICAL if full >= notable else WARNING if some >= notable else FAINT
                 for some, full in zip(somes, fulls, strict=True)
             )
         return meter
@@ -187,14 +192,15 @@ class Meters:
             ("maj flt", "faults", lambda rate: f"{count(rate)}/s", NOTABLE_FAULTS_PER_S),
             ("disk rd", "disk", throughput, NOTABLE_BYTES_PER_S),
         ):
-            owner = self._seat if self._has(self._seat, name) else HOST
+            owner = self._server if self._has(self._server, name) else HOST
             if self._has(owner, name):
                 now, values = self._read([owner], name)
-                top = round_up(max(max(values), 5 * notable))
+                highest = max(values)
+                top = round_up(max(highest, 5 * notable))
                 shown = figure(now, write, WARNING if now and now >= notable else FAINT)
                 meter = Meter(label, shown, values, top, write(top), label)
                 meter.runs = [(0, len(values), FAINT)]
-                if max(values) >= notable:
+                if highest >= notable:
                     meter.priority, meter.weight = f"{label}!", 1
                     meter.runs = [(0, len(values), WARNING)]
                 yield meter

@@ -1,10 +1,11 @@
 """The two rows that frame the graphs: the phase ribbon above and the time scale below."""
 
+import re
 from itertools import groupby
 
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK
 from spilltop.diagnosis.frame.phase import Phase
-from spilltop.tui.drawing.rows import MARGIN, Row
+from spilltop.tui.drawing.rows import Row
 from spilltop.tui.drawing.styles import FAINT, LEVEL_MARKS, LEVEL_STYLES, PHASE_STYLES
 from spilltop.tui.panels.graph import Axis
 from spilltop.tui.playback.scene import Scene
@@ -13,10 +14,12 @@ from spilltop.tui.playback.series import KEPT_S, PHASES
 _RESTING: dict[Phase | None, str] = {None: " ", "unknown": "?", "sleeping": "z", "idle": "·"}
 _TICK_STEPS_S = (15, 30, 60, 120, 300, 600, 1200, 1800)
 _TICK_SPACING = 14
+_MARK_STYLES = {mark: LEVEL_STYLES[level] for level, mark in LEVEL_MARKS.items()}
+_MARK = re.compile(f"([{''.join(_MARK_STYLES)}])")
 
 
 def phases(scene: Scene, axis: Axis) -> list[Phase | None]:
-    codes = axis.values(scene, ("server", scene.seat), "phase")
+    codes = axis.values(scene, ("server", scene.server_id), "phase")
     if axis.column_s > 1:
         codes = [_prevailing(chunk) for chunk in axis.chunks(codes)]
     return [None if code < 0 else PHASES[int(code)] for code in codes]
@@ -34,7 +37,7 @@ def _prevailing(codes: list[float]) -> float:
 
 def ribbon(scene: Scene, axis: Axis, column_phases: list[Phase | None]) -> Row:
     """A band for each stretch of work, named in capitals, or in lower case if it is inferred."""
-    inferred = axis.peaks(scene, [("server", scene.seat)], "inferred")
+    inferred = axis.peaks(scene, [("server", scene.server_id)], "inferred")
     row: Row = []
     for (phase, guessed), group in groupby(zip(column_phases, inferred, strict=True)):
         width = len(list(group))
@@ -49,23 +52,23 @@ def ribbon(scene: Scene, axis: Axis, column_phases: list[Phase | None]) -> Row:
 
 def time_scale(scene: Scene, axis: Axis) -> Row:
     """Times before the end_second, and a mark where each finding was raised."""
-    line = [MARGIN] * axis.columns
-    raised = [
-        episode
+    stop = min(axis.stop, scene.end_second + 1)
+    marks = [
+        (axis.column(second), episode.finding.severity)
         for episode in scene.history.episodes
-        if axis.start <= episode.raised_second < min(axis.stop, scene.end_second + 1)
-        and episode.seat in (None, scene.seat)
+        if axis.start <= (second := round(episode.raised_elapsed_s)) < stop
+        and episode.server_id in (None, scene.server_id)
     ]
-    for episode in sorted(raised, key=lambda each: SEVERITY_RANK[each.finding.severity]):
-        severity = episode.finding.severity
-        line[axis.column(episode.raised_second)] = LEVEL_MARKS[severity], LEVEL_STYLES[severity]
+    marks.sort(key=lambda mark: SEVERITY_RANK[mark[1]])
+    line = [" "] * axis.columns
+    for column, severity in marks:
+        line[column] = LEVEL_MARKS[severity]
     spacing_s = max(_TICK_SPACING, axis.columns // 7) * axis.column_s
     step_s = next((step for step in _TICK_STEPS_S if step >= spacing_s), _TICK_STEPS_S[-1])
     for ago_s in range(0, min(scene.end_second - axis.start, KEPT_S) + 1, step_s):
         text = f"-{ago_s} s" if ago_s % 60 else f"-{ago_s // 60} min"
         text = f"{text if ago_s else '' if scene.paused else 'now'}╵"
         end = axis.column(scene.end_second - ago_s) + 1
-        if end >= len(text) and line[end - len(text) : end] == [MARGIN] * len(text):
-            line[end - len(text) : end] = [(character, FAINT) for character in text]
-    groups = groupby(line, key=lambda span: span[1])
-    return [("".join([text for text, _ in group]), style) for style, group in groups]
+        if end >= len(text) and line[end - len(text) : end] == [" "] * len(text):
+            line[end - len(text) : end] = text
+    return [(piece, _MARK_STYLES.get(piece, FAINT)) for piece in _MARK.split("".join(line))]

@@ -3,6 +3,7 @@
 from spilltop.diagnosis.frame.phase import WORKING
 from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.figures import MISSING, optional
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import Row, Span, blank, flow, rule
 from spilltop.tui.drawing.styles import ACCENT, FAINT, PHASE_STYLES, PLAIN, STRONG, WARNING
 from spilltop.tui.panels.graph import Axis, graph, runs_of
@@ -44,7 +45,8 @@ class Timeline:
         room -= len(folded)
         scaled = room > min(len(meters), _TIME_SCALE_FROM_METERS)
         phase_runs = runs_of(PHASE_STYLES[phase or "unknown"] for phase in self._phases)
-        for meter, meter_rows in zip(meters, _heights(meters, room - scaled), strict=True):
+        heights = _heights([(meter.rank, meter.weight) for meter in meters], room - scaled)
+        for meter, meter_rows in zip(meters, heights, strict=True):
             if meter_rows:
                 bars = graph(meter.values, meter.top, meter_rows, meter.runs or phase_runs)
                 rows += [
@@ -134,12 +136,13 @@ class Timeline:
         return marked
 
 
-def _heights(meters: list[Meter], room: int) -> list[int]:
-    """One row each for as many meters as fit. Spare rows are dealt out by weight."""
-    kept = sorted(range(len(meters)), key=lambda n: meters[n].rank)[: max(room, 0)]
+@memoized
+def _heights(meters: list[tuple[int, float]], room: int) -> list[int]:
+    """From their ranks and weights: one row each for as many as fit, and spare rows by weight."""
+    kept = sorted(range(len(meters)), key=lambda n: meters[n][0])[: max(room, 0)]
     heights = [int(n in kept) for n in range(len(meters))]
-    most = [_MAX_METER_ROWS if meter.weight else _MAX_QUIET_METER_ROWS for meter in meters]
+    most = [_MAX_METER_ROWS if weight else _MAX_QUIET_METER_ROWS for _, weight in meters]
     for _ in range(room - len(kept)):
         if growing := [n for n in kept if heights[n] < most[n]]:
-            heights[max(growing, key=lambda n: (meters[n].weight + 0.4) / heights[n])] += 1
+            heights[max(growing, key=lambda n: (meters[n][1] + 0.4) / heights[n])] += 1
     return heights

@@ -3,6 +3,7 @@
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.text import counted, duration
 from spilltop.tui.drawing.figures import server_name
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import MARGIN, Row, Span, blank, clip, join, length, spread, wrap
 from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG, badge
 from spilltop.tui.playback.scene import Scene
@@ -12,10 +13,13 @@ _INDENT = blank(2)
 
 def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> list[Row]:
     """The title and the fix may take `height` rows. Evidence only fills up `usual_height`."""
-    verdict = scene.verdict
-    label = (f" {LEVEL_MARKS[verdict.level]} {verdict.label} ", badge(LEVEL_STYLES[verdict.level]))
     others = _others(scene, width) if height >= 4 else []
-    height -= len(others)
+    return _verdict(scene.verdict, width, height - len(others), usual_height - len(others)) + others
+
+
+@memoized
+def _verdict(verdict: Verdict, width: int, height: int, usual_height: int) -> list[Row]:
+    label = (f" {LEVEL_MARKS[verdict.level]} {verdict.label} ", badge(LEVEL_STYLES[verdict.level]))
     fix = _fix(verdict, width, height // 2) if height > 1 else []
     title = (verdict.title, STRONG)
     rows = wrap([MARGIN, label, MARGIN], title, width - 1, height - len(fix), indent=2)
@@ -25,7 +29,7 @@ def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> l
     essential = len(rows)
     for evidence in verdict.evidence:
         proof = wrap([_INDENT, ("· ", FAINT)], (evidence, PLAIN), width - 1)
-        if len(rows) + len(proof) <= min(height, usual_height - len(others)):
+        if len(rows) + len(proof) <= min(height, usual_height):
             rows += proof
     caveats = _caveats(verdict)
     if caveats and not _annotate(rows, caveats, width) and essential < height:
@@ -33,7 +37,7 @@ def verdict_panel(scene: Scene, width: int, height: int, usual_height: int) -> l
         rows.append([_INDENT, *join(caveats, width - 3)])
     if verdict.level != "waiting" or verdict.unchecked:
         _annotate(rows, [("enter: evidence", FAINT)], width)
-    return rows + others
+    return rows
 
 
 def _fix(verdict: Verdict, width: int, limit: int) -> list[Row]:

@@ -7,71 +7,59 @@ from collections import deque
 from typing import NamedTuple
 
 from spilltop.diagnosis.frame import Frame
-from spilltop.tui.playback.series import KEPT_S
+from spilltop.tui.playback.series import KEPT_S, second_of
 
 BUDGET_BYTES_PER_S = 1200
 """About 4 MiB an hour. Frames that would cost more are kept less often."""
-_BASE_LIFE_S = 120
-_ENTRY_OVERHEAD_BYTES = 150
+_BATCH_S = 20
 
 
-class Snapshot(NamedTuple):
-    frame: Frame
-    seats: tuple[int, ...]
-    """One for each of the Frame's servers. A restarted server gets its old seat."""
-
-    @property
-    def second(self) -> int:
-        return round(self.frame.elapsed_s)
-
-
-class _Entry(NamedTuple):
-    second: int
-    packed_base: bytes
+class _Batch(NamedTuple):
+    first_second: int
     packed: bytes
 
 
 class Archive:
-    """Each Frame is compressed against a recent one, its base, which it mostly repeats.
+    """Frames are packed in batches, where all that they share is pickled only once.
 
     The pickles never leave this process.
     """
 
     def __init__(self) -> None:
-        self._entries: deque[_Entry] = deque()
-        self._base = self._packed_base = b""
-        self._base_second = 0
+        self._batches: deque[_Batch] = deque()
+        self._unpacked: list[Frame] = []
+        self._frame_bytes = 0.0
+        """What a Frame of the last batch took."""
         self._paid_until_s = float("-inf")
 
     @property
     def first_second(self) -> int:
-        return self._entries[0].second
+        return self._batches[0].first_second if self._batches else second_of(self._unpacked[0])
 
-    def add(self, snapshot: Snapshot, *, needed: bool) -> None:
+    def add(self, frame: Frame, *, needed: bool) -> None:
         """Keeps it if the budget allows, or if it is `needed`."""
-        second = snapshot.second
+        second = second_of(frame)
         if second < self._paid_until_s and not needed:
             return
-        encoded = pickle.dumps(snapshot)
-        cost_bytes = _ENTRY_OVERHEAD_BYTES
-        outgrown = len(encoded) > 1.2 * len(self._base)
-        if outgrown or second - self._base_second >= _BASE_LIFE_S:
-            self._base, self._packed_base = encoded, zlib.compress(encoded)
-            self._base_second = second
-            cost_bytes += len(self._packed_base)
-        packer = zlib.compressobj(level=4, memLevel=5, zdict=self._base)
-        packed = packer.compress(encoded) + packer.flush()
-        self._entries.append(_Entry(second, self._packed_base, packed))
+        if self._unpacked and second - second_of(self._unpacked[0]) >= _BATCH_S:
+            self._pack()
+        self._unpacked.append(frame)
         # A minute's unspent budget carries over, so a burst of work is kept whole.
         self._paid_until_s = max(self._paid_until_s, second - 60)
-        self._paid_until_s += (cost_bytes + len(packed)) / BUDGET_BYTES_PER_S
-        while self.first_second <= second - KEPT_S:
-            self._entries.popleft()
+        self._paid_until_s += self._frame_bytes / BUDGET_BYTES_PER_S
+        while self._batches and self.first_second <= second - KEPT_S:
+            self._batches.popleft()
 
-    def at(self, second: int) -> Snapshot:
+    def at(self, second: int) -> Frame:
         """The last one kept at or before this second, or else the oldest."""
-        after = bisect_right(self._entries, second, key=lambda entry: entry.second)
-        entry = self._entries[max(after - 1, 0)]
-        unpacker = zlib.decompressobj(zdict=zlib.decompress(entry.packed_base))
-        snapshot: Snapshot = pickle.loads(unpacker.decompress(entry.packed))
-        return snapshot
+        frames = self._unpacked
+        if self._batches and second < second_of(frames[0]):
+            after = bisect_right(self._batches, second, key=lambda batch: batch.first_second)
+            frames = pickle.loads(zlib.decompress(self._batches[max(after - 1, 0)].packed))
+        return frames[max(bisect_right(frames, second, key=second_of) - 1, 0)]
+
+    def _pack(self) -> None:
+        frames, self._unpacked = self._unpacked, []
+        packed = zlib.compress(pickle.dumps(frames), level=3)
+        self._batches.append(_Batch(second_of(frames[0]), packed))
+        self._frame_bytes = len(packed) / len(frames)

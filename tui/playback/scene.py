@@ -13,7 +13,7 @@ class Scene:
     history: History
     frame: Frame
     server: ServerFrame | None
-    seat: int
+    server_id: str
     """The server's, or that of the one last shown while there is none."""
     second: int
     """The moment shown."""

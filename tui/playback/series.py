@@ -17,10 +17,14 @@ NO_VALUE = -1.0
 PHASES: tuple[Phase, ...] = tuple(PHASE_STYLES)
 """A phase is stored as its place in this."""
 
-Owner = tuple[str, int]
-"""The host, a GPU by its index, or a server by its seat."""
+Owner = tuple[str, int | str]
+"""The host, a GPU by its index, or a server by its id."""
 HOST: Owner = ("host", 0)
 Values = dict[str, float | None]
+
+
+def second_of(frame: Frame) -> int:
+    return round(frame.elapsed_s)
 
 
 class Series:
@@ -31,11 +35,12 @@ class Series:
         self.last_second = second
 
     def put(self, seconds: range, value: float) -> None:
-        for skipped in range(self.last_second + 1, seconds.start)[-KEPT_S:]:
-            self._ring[skipped % KEPT_S] = NO_VALUE
+        if seconds.start > self.last_second + 1:
+            for skipped in range(self.last_second + 1, seconds.start)[-KEPT_S:]:
+                self._ring[skipped % KEPT_S] = NO_VALUE
         for second in seconds:
-            self._ring[second % KEPT_S] = min(value, _LARGEST)
-        self.last_second = seconds[-1]
+            self._ring[second % KEPT_S] = value if value < _LARGEST else _LARGEST
+            self.last_second = second
 
     def fill(self, seconds: range, value: float) -> None:
         """Gives the value to those of these past seconds that have none."""
@@ -44,15 +49,20 @@ class Series:
                 self._ring[second % KEPT_S] = min(value, _LARGEST)
 
     def between(self, start: int, stop: int) -> list[float]:
-        first, end = max(start, self.last_second + 1 - KEPT_S), min(stop, self.last_second + 1)
+        oldest, after_last = self.last_second + 1 - KEPT_S, self.last_second + 1
+        first = start if start > oldest else oldest
+        end = stop if stop < after_last else after_last
         if first >= end:
             return [NO_VALUE] * (stop - start)
-        held = self._ring[first % KEPT_S : first % KEPT_S + end - first]
+        place = first % KEPT_S
+        held = self._ring[place : place + end - first].tolist()
+        if len(held) == stop - start:
+            return held
         held += self._ring[: end - first - len(held)]
-        return [NO_VALUE] * (first - start) + held.tolist() + [NO_VALUE] * (stop - end)
+        return [NO_VALUE] * (first - start) + held + [NO_VALUE] * (stop - end)
 
 
-def meter_values(frame: Frame, seats: tuple[int, ...]) -> Iterator[tuple[Owner, Values]]:
+def meter_values(frame: Frame) -> Iterator[tuple[Owner, Values]]:
     values = {"sampled": 1.0} | _pressure(frame.pressure)
     if frame.host:
         values |= {"cpu": frame.host.cpus_used} | _paging(frame.host.paging)
@@ -60,8 +70,8 @@ def meter_values(frame: Frame, seats: tuple[int, ...]) -> Iterator[tuple[Owner, 
     for gpu in frame.gpus:
         rx, tx = gpu.pcie_rx_bytes_per_s, gpu.pcie_tx_bytes_per_s
         yield ("gpu", gpu.index), {"sm": gpu.sm_percent, "mem": gpu.mem_percent, "rx": rx, "tx": tx}
-    for seat, server in zip(seats, frame.servers, strict=True):
-        yield ("server", seat), _server(server)
+    for server in frame.servers:
+        yield ("server", server.id), _server(server)
 
 
 def _server(server: ServerFrame) -> Values:

@@ -4,9 +4,10 @@ import threading
 
 from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.frame.phase import WORKING
-from spilltop.tui.playback.archive import Snapshot
-from spilltop.tui.playback.history import Episode, History
+from spilltop.diagnosis.runs.episodes import Episode
+from spilltop.tui.playback.history import History
 from spilltop.tui.playback.scene import Scene
+from spilltop.tui.playback.series import second_of
 
 ZOOMS_S = (1, 2, 5, 10, 30, 60, 120)
 REST_BEFORE_SWITCH_S = 5
@@ -18,33 +19,33 @@ class Viewer:
         self.history = History()
         self.lock = threading.RLock()
         """Frames arrive on another thread. Hold this to read the history."""
-        self._seat = 0
+        self._server_id = ""
         self._pinned = False
         self._worked_second: int | None = None
         self._column_s = ZOOMS_S[0]
-        self._paused: Snapshot | None = None
+        self._paused: Frame | None = None
         self._second = self._horizon = 0
 
     def receive(self, frame: Frame) -> None:
         with self.lock:
-            snapshot = self.history.add(frame)
+            self.history.add(frame)
             if not self._paused:
-                self._follow_work(snapshot)
+                self._follow_work(frame)
 
     def scene(self) -> Scene | None:
-        snapshot = self._paused or self.history.latest
-        if snapshot is None:
+        frame = self._paused or self.history.latest
+        if frame is None:
             return None
-        servers = dict(zip(snapshot.seats, snapshot.frame.servers, strict=True))
-        seat = self._seat if self._seat in servers else next(iter(servers), self._seat)
+        servers = {server.id: server for server in frame.servers}
+        server = servers.get(self._server_id) or next(iter(servers.values()), None)
         paused = self._paused is not None
         return Scene(
             history=self.history,
-            frame=snapshot.frame,
-            server=servers.get(seat),
-            seat=seat,
-            second=self._second if paused else snapshot.second,
-            end_second=self._horizon if paused else snapshot.second,
+            frame=frame,
+            server=server,
+            server_id=server.id if server else self._server_id,
+            second=self._second if paused else second_of(frame),
+            end_second=self._horizon if paused else second_of(frame),
             paused=paused,
             column_s=self._column_s,
         )
@@ -53,7 +54,7 @@ class Viewer:
         if self._paused:
             self.go_live()
         elif latest := self.history.latest:
-            self._go_to(latest.second)
+            self._go_to(second_of(latest))
 
     def go_live(self) -> None:
         self._paused = None
@@ -79,39 +80,41 @@ class Viewer:
         scene = self.scene()
         if scene is None:
             return None
-        episodes = self.history.episodes[::-direction]
-        return next((e for e in episodes if (e.raised_second - scene.second) * direction > 0), None)
+        for episode in self.history.episodes[::-direction]:
+            if (round(episode.raised_elapsed_s) - scene.second) * direction > 0:
+                return episode
+        return None
 
     def jump_to(self, episode: Episode) -> None:
-        self._go_to(episode.raised_second)
-        self._seat = self._seat if episode.seat is None else episode.seat
+        self._go_to(round(episode.raised_elapsed_s))
+        self._server_id = episode.server_id or self._server_id
 
     def choose_server(self, step: int) -> None:
         with self.lock:
-            scene, snapshot = self.scene(), self._paused or self.history.latest
-            if scene and snapshot and len(snapshot.seats) > 1:
-                place = snapshot.seats.index(scene.seat) + step
-                self._seat, self._pinned = snapshot.seats[place % len(snapshot.seats)], True
+            if (scene := self.scene()) and len(scene.frame.servers) > 1:
+                ids = [server.id for server in scene.frame.servers]
+                self._server_id = ids[(ids.index(scene.server_id) + step) % len(ids)]
+                self._pinned = True
 
     def _go_to(self, second: int) -> None:
         """Past the newest Frame lies the live screen."""
         with self.lock:
             latest, archive = self.history.latest, self.history.archive
-            if latest is None or second > latest.second:
+            if latest is None or second > second_of(latest):
                 self._paused = None
                 return
-            self._second, self._end_second = max(second, archive.first_second), latest.second
-            self._paused = latest if second == latest.second else archive.at(self._second)
+            self._second, self._end_second = max(second, archive.first_second), second_of(latest)
+            self._paused = latest if second == second_of(latest) else archive.at(self._second)
 
-    def _follow_work(self, snapshot: Snapshot) -> None:
+    def _follow_work(self, frame: Frame) -> None:
         """A busy server takes the screen from one that has rested, unless the user chose."""
-        servers = zip(snapshot.seats, snapshot.frame.servers, strict=True)
-        busy = [seat for seat, server in servers if server.phase in WORKING | {"stalled"}]
+        ids = [server.id for server in frame.servers]
+        busy = [s.id for s in frame.servers if s.phase in WORKING or s.phase == "stalled"]
         worked = self._worked_second
-        rested = worked is None or snapshot.second - worked >= REST_BEFORE_SWITCH_S
-        if snapshot.seats and self._seat not in snapshot.seats:
-            self._seat, self._pinned = (busy or snapshot.seats)[0], False
-        elif busy and self._seat not in busy and rested and not self._pinned:
-            self._seat = busy[0]
-        if self._seat in busy:
-            self._worked_second = snapshot.second
+        rested = worked is None or second_of(frame) - worked >= REST_BEFORE_SWITCH_S
+        if ids and self._server_id not in ids:
+            self._server_id, self._pinned = (busy or ids)[0], False
+        elif busy and self._server_id not in busy and rested and not self._pinned:
+            self._server_id = busy[0]
+        if self._server_id in busy:
+            self._worked_second = second_of(frame)

@@ -26,10 +26,10 @@ class DmonScreen(PageScreen):
         timed = width >= _TIMES_FROM_WIDTH
         stop = scene.second + 1
         start = stop - max(_LINES // len(gpus), 1)
-        history, seat = scene.history, ("server", scene.seat)
+        history, server = scene.history, ("server", scene.server_id)
         sampled = history.values(HOST, "sampled", start, stop)
-        phases = history.values(seat, "phase", start, stop)
-        inferred = history.values(seat, "inferred", start, stop)
+        phases = history.values(server, "phase", start, stop)
+        inferred = history.values(server, "inferred", start, stop)
         lines = {gpu.index: _figures(scene, gpu.index, start, stop) for gpu in gpus}
         used = {gpu.index for gpu in scene.gpus}
         rows: list[Row] = []

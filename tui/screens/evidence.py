@@ -7,12 +7,12 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from spilltop.diagnosis.frame.finding import Finding
+from spilltop.diagnosis.runs.episodes import Episode
 from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.canvas import Canvas
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import MARGIN, Row, rule, wrap
 from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
-from spilltop.tui.playback.history import Episode
 from spilltop.tui.playback.scene import Scene
 from spilltop.tui.playback.viewer import Viewer
 from spilltop.tui.screens.page import Page, PageScreen
@@ -60,18 +60,23 @@ class FindingScreen(PageScreen):
 
     def page(self, scene: Scene, width: int) -> Page:
         episode = self._episode
-        rows = _finding(episode.finding, episode.relatives, width)
+        rows = _finding(episode.finding, episode.related, width)
         cleared = episode.cleared_time
         end = "still stands" if cleared is None else f"cleared at {clock(cleared)}"
         rows += _fact("when", f"raised at {clock(episode.raised_time)}, {end}", width)
         return Page("finding", rows)
 
 
-def _finding(finding: Finding, relatives: Sequence[Finding], width: int) -> list[Row]:
+def _finding(finding: Finding, related: Sequence[Finding], width: int) -> list[Row]:
     rows = _case(finding.severity, finding.title, finding.evidence, finding.fix, width)
     if finding.fix_flags:
         rows += _fact("flags", shlex.join(finding.fix_flags), width)
-    for other in relatives:
+    if finding.fix_remove:
+        rows += _fact("remove", shlex.join(finding.fix_remove), width)
+    for name, value in finding.fix_env.items():
+        change = f"unset {name}" if value is None else f"{name}={shlex.quote(value)}"
+        rows += _fact("env", change, width)
+    for other in related:
         if other.pid == finding.pid or None in (other.pid, finding.pid):
             if other.id == finding.caused_by:
                 rows += _fact("cause", f"{other.id}: {other.title}", width)

@@ -4,11 +4,11 @@ from typing import ClassVar
 
 from textual.binding import Binding, BindingType
 
+from spilltop.diagnosis.runs.episodes import Episode
 from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import Row, blank, table
 from spilltop.tui.drawing.styles import FAINT, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
-from spilltop.tui.playback.history import Episode
 from spilltop.tui.playback.scene import Scene
 from spilltop.tui.screens.evidence import FindingScreen
 from spilltop.tui.screens.page import Page, PageScreen

@@ -24,3 +24,7 @@ def test_a_shorter_row_blanks_what_it_leaves():
 
 def test_a_line_with_wide_characters_is_sent_whole():
     assert patch([("模a", "")], [("模b", "")], width=3) == "\x1b[3;1H模b"
+
+
+def test_an_escape_in_a_line_of_plain_ascii_is_not_sent():
+    assert patch([], [("\x1b[2J", "")]) == "\x1b[3;1H?[2J"

@@ -3,7 +3,8 @@ import tracemalloc
 
 from msgspec.structs import replace
 
-from spilltop.tui.playback.archive import BUDGET_BYTES_PER_S, Archive, Snapshot
+from spilltop.tui.playback.archive import BUDGET_BYTES_PER_S, Archive
+from spilltop.tui.playback.history import History
 from spilltop.tui.playback.redraw import worth_drawing
 from spilltop.tui.playback.series import KEPT_S, NO_VALUE, Series
 from tests.tui.display import Display
@@ -64,12 +65,12 @@ def test_the_archive_spans_an_hour_within_its_budget_however_large_the_frames():
     tracemalloc.start()
     for second in range(0, 2 * KEPT_S, 10):
         bulky = frame(second, servers=(server(model=noise.randbytes(30_000)),))
-        archive.add(Snapshot(bulky, (0,)), needed=False)
+        archive.add(bulky, needed=False)
     held_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert held_bytes < 1.1 * BUDGET_BYTES_PER_S * KEPT_S
     assert KEPT_S - 60 < archive.first_second < KEPT_S + 60
-    assert 5900 < archive.at(6000).second <= 6000
+    assert 5900 < archive.at(6000).elapsed_s <= 6000
 
 
 def test_the_busy_server_takes_the_screen_but_not_between_requests():
@@ -87,7 +88,7 @@ def test_tab_chooses_a_server_until_escape():
 
 
 def test_a_restarted_server_continues_the_timeline():
-    again = server("prefill", pid=9, address="http://127.0.0.1:40123")
+    again = server("prefill", id=server().id, pid=9, address="http://127.0.0.1:40123")
     screen = Display(*map(frame, range(10)), frame(10, servers=()))
     screen.receive(*(frame(second, servers=(again,)) for second in range(11, 20)))
     assert screen.line("phase").split()[-2:] == ["DECODE", "PREFILL"]
@@ -100,3 +101,17 @@ def test_at_rest_only_news_is_drawn_at_once():
     assert worth_drawing(replace(drawn, findings=(OFFLOAD,)), drawn)
     assert worth_drawing(replace(drawn, servers=()), drawn)
     assert worth_drawing(frame(101), frame(100))
+
+
+def test_a_speed_that_comes_after_the_work_has_ended_is_drawn_at_once():
+    drawn = frame(100, servers=(server("idle", recent_tokens_per_s={}),))
+    assert worth_drawing(frame(101, servers=(server("idle"),)), drawn)
+
+
+def test_the_graphs_of_a_server_that_has_been_gone_for_an_hour_are_forgotten():
+    history, gone = History(), ("server", server().id)
+    history.add(frame(0))
+    history.add(frame(1, servers=(server(pid=7),)))
+    assert history.has(gone, "phase", 0)
+    history.add(frame(KEPT_S + 10, servers=(server(pid=8),)))
+    assert not history.has(gone, "phase", 0)

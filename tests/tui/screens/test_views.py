@@ -96,3 +96,9 @@ def test_a_view_scrolls_within_its_rows_and_closes():
     assert screen.press("down").text != before
     assert "critical" in screen.lines()[-2]
     assert "timeline" in screen.press("escape").text
+
+
+def test_the_evidence_gives_every_part_of_a_fix():
+    finding = replace(OFFLOAD, fix_remove=("--no-mmap",), fix_env={"A": "1 2", "B": None})
+    words = Display(frame(0, [finding])).press("enter").words
+    assert "flags: -c 12288 remove: --no-mmap env: A='1 2' env: unset B" in words

@@ -1,1 +1,0 @@
-from spilltop.diagnosis.advice.llama_flags import SHORT_NAMES as SHORT_NAMES

@@ -1,0 +1,51 @@
+from tests.tui.display import Display
+from tests.tui.frames import frame, story
+
+VIEWS = "f findings  h hotspots  d dmon  r requests  s sources"
+
+
+def test_the_footer_names_the_keys_of_the_moment():
+    screen = Display(*story(), size=(160, 24), save_report=str)
+
+    def after(*keys):
+        return screen.press(*keys).lines()[-1].strip()
+
+    live = f"{VIEWS}  p pause  ← rewind  -+ zoom  m report"
+    assert after() == f"q quit  ? help  {live}"
+    assert after("f") == f"q quit  esc back  enter detail  j jump there  {live}"
+    assert after("enter") == f"q quit  esc back  j jump there  {live}"
+    assert after("j") == f"q quit  ? help  p live  ←→ scrub  -+ zoom  [] finding  {VIEWS}  m report"
+
+
+def test_the_help_lists_the_keys():
+    keys = [line[:11].strip() for line in Display(frame()).press("?").lines()[3:14]]
+    assert keys == ["enter", "f", "h d r s", "p", "← →", "[ ]", "- +", "tab", "w m", "esc", "q"]
+
+
+def test_the_caller_hears_when_the_hotspots_are_shown_and_left():
+    heard = []
+    screen = Display(frame(), on_hotspots=heard.append).press("s", "h")
+    assert heard == [True]
+    screen.press("d", "h", "escape", "f")
+    assert heard == [True, False, True, False]
+
+
+def test_keys_do_nothing_before_the_first_frame():
+    screen = Display().press("f", "p", "home", "left", "[", "tab")
+    assert "taking the first readings" in screen.text
+    assert "─ timeline" in screen.receive(frame()).text
+    assert "PAUSED" not in screen.text
+
+
+def test_frames_are_drawn_as_they_come_and_their_end_is_shown():
+    screen = Display()
+    screen.feed.put(frame())
+    assert "ENDED" not in screen.wait_for("HEALTHY").text
+    screen.feed.put(None)
+    screen.wait_for("ENDED")
+
+
+def test_a_failed_save_is_announced_until_the_next_key():
+    screen = Display(frame(), save_recording=lambda: 1 / 0).press("w")
+    screen.wait_for("could not save: division by zero")
+    assert "q quit" in screen.press("x").text
