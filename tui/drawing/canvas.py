@@ -26,8 +26,8 @@ class Line(NamedTuple):
     text: str
     styles: str
     """A letter for the style of each character."""
-    narrow: bool
-    """Whether each character takes one cell."""
+    bits: int | None
+    """The text and then the styles, at 16 bits a cell. None if a character may be wide."""
 
 
 class _Palette(dict[Style, str]):
@@ -74,7 +74,7 @@ class Canvas:
         return "".join(patches)
 
     def strip(self, y: int) -> Strip:
-        text, styles, _ = self._lines[y] if y < len(self._lines) else ("", "", True)
+        text, styles, _ = self._lines[y] if y < len(self._lines) else ("", "", None)
         return Strip(
             Segment(text[run.start() : run.end()], self._palette.rich_styles[run[1]])
             for run in _SAME_STYLE.finditer(styles)
@@ -91,9 +91,10 @@ class Canvas:
         elif not self._unicode:
             text = to_ascii(text)
         styles = "".join([palette[style] * len(text) for text, style in row])
-        if narrow:
-            text, styles = text.ljust(width), styles.ljust(width, palette[PLAIN])
-        return Line(text, styles, narrow)
+        if not narrow:
+            return Line(text, styles, None)
+        text, styles = text.ljust(width), styles.ljust(width, palette[PLAIN])
+        return Line(text, styles, int.from_bytes(utf_16_le_encode(text + styles)[0], "little"))
 
     def _printable(self, text: str) -> str:
         return plain(text) if self._unicode else to_ascii(plain(text))
@@ -104,7 +105,7 @@ class Canvas:
         switch_to = self._palette.codes
         current = unstyled = self._palette[PLAIN]
         codes: list[str] = []
-        for start, stop in _changes(old, new) if old.narrow and new.narrow else [(0, len(text))]:
+        for start, stop in _changes(old, new):
             codes.append(f"\x1b[{start + 1}G" if codes else f"\x1b[{y + 1};{start + 1}H")
             while start < stop:
                 letter = styles[start]
@@ -120,11 +121,11 @@ class Canvas:
 
 def _changes(old: Line, new: Line) -> list[tuple[int, int]]:
     """The stretches that differ. As integers, all the cells are compared in one step."""
-    differing = _bits(old.text) ^ _bits(new.text) | _bits(old.styles) ^ _bits(new.styles)
-    a_byte_a_cell = (differing | differing >> 8).to_bytes(2 * len(new.text), "little")[::2]
+    width = len(new.text)
+    if old.bits is None or new.bits is None:
+        return [(0, width)]
+    differing = old.bits ^ new.bits
+    differing |= differing >> 16 * width  # a cell's style counts with its character
+    differing |= differing >> 8  # and its high byte with its low one
+    a_byte_a_cell = differing.to_bytes(4 * width, "little")[: 2 * width : 2]
     return [match.span() for match in _CHANGED.finditer(a_byte_a_cell)]
-
-
-def _bits(narrow_text: str) -> int:
-    """Sixteen for each character."""
-    return int.from_bytes(utf_16_le_encode(narrow_text)[0], "little")

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from rich.cells import cell_len, chop_cells, set_cell_size
 
 from spilltop.diagnosis.text import plain
+from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, STRONG, Style
 
 Span = tuple[str, Style]
@@ -133,6 +134,7 @@ def remedy(text: str, width: int) -> list[Row]:
     return [[(f"{line}\\", ACCENT)] for line in lines[:-1]] + [[(lines[-1], ACCENT)]]
 
 
+@memoized
 def rule(title: str, width: int, *notes: Span) -> Row:
     """The line that opens a panel, with as many of its notes as fit."""
     left: Row = [("─ ", FAINT), (title, STRONG), MARGIN]

@@ -4,7 +4,7 @@ from spilltop.diagnosis.frame.phase import WORKING
 from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.figures import MISSING, optional
 from spilltop.tui.drawing.memo import memoized
-from spilltop.tui.drawing.rows import Row, Span, blank, flow, rule
+from spilltop.tui.drawing.rows import Row, Span, blank, flow, length, rule
 from spilltop.tui.drawing.styles import ACCENT, FAINT, PHASE_STYLES, PLAIN, STRONG, WARNING
 from spilltop.tui.panels.graph import Axis, graph, runs_of
 from spilltop.tui.panels.meters import ASIDE_CELLS, Meter, Meters
@@ -44,7 +44,7 @@ class Timeline:
         meters, folded = self._fold(room)
         room -= len(folded)
         scaled = room > min(len(meters), _TIME_SCALE_FROM_METERS)
-        phase_runs = runs_of(PHASE_STYLES[phase or "unknown"] for phase in self._phases)
+        phase_runs = runs_of([PHASE_STYLES[phase or "unknown"] for phase in self._phases])
         heights = _heights([(meter.rank, meter.weight) for meter in meters], room - scaled)
         for meter, meter_rows in zip(meters, heights, strict=True):
             if meter_rows:
@@ -118,7 +118,7 @@ class Timeline:
             (text.rjust(_LABEL_CELLS + _FIGURE_CELLS - 1 - len(label)), style),
         ]
         if self._aside_cells:
-            row += [blank(2), *aside, blank(ASIDE_CELLS - sum(len(text) for text, _ in aside))]
+            row += [blank(2), *aside, blank(ASIDE_CELLS - length(aside))]
         return row
 
     def _with_cursor(self, row: Row) -> Row:

@@ -24,7 +24,7 @@ class Viewer:
         self._worked_second: int | None = None
         self._column_s = ZOOMS_S[0]
         self._paused: Frame | None = None
-        self._second = self._horizon = 0
+        self._second = self._end_second = 0
 
     def receive(self, frame: Frame) -> None:
         with self.lock:
@@ -45,7 +45,7 @@ class Viewer:
             server=server,
             server_id=server.id if server else self._server_id,
             second=self._second if paused else second_of(frame),
-            end_second=self._horizon if paused else second_of(frame),
+            end_second=self._end_second if paused else second_of(frame),
             paused=paused,
             column_s=self._column_s,
         )

@@ -40,6 +40,8 @@ class MonitorScreen(Screen[None], inherit_bindings=False):
     DEFAULT_CSS = "MonitorScreen { overflow: hidden; }"
     DRAWS_EVERY_FRAME: ClassVar[bool] = False
     """Even while the servers rest."""
+    UNHINTED: ClassVar[tuple[Binding.Group, ...]] = ()
+    """Those of the app's keys that the footer leaves out here."""
 
     def __init__(self, viewer: Viewer, canvas: Canvas) -> None:
         super().__init__()
@@ -81,6 +83,7 @@ class MonitorScreen(Screen[None], inherit_bindings=False):
         shared = [
             binding
             for binding in Binding.make_bindings(self.app.BINDINGS)
-            if self.app.check_action(*actions.parse(binding.action)[1:])
+            if binding.group not in self.UNHINTED
+            and self.app.check_action(*actions.parse(binding.action)[1:])
         ]
         return [binding for binding in own + shared if binding.show]

@@ -115,3 +115,10 @@ def test_the_graphs_of_a_server_that_has_been_gone_for_an_hour_are_forgotten():
     assert history.has(gone, "phase", 0)
     history.add(frame(KEPT_S + 10, servers=(server(pid=8),)))
     assert not history.has(gone, "phase", 0)
+
+
+def test_a_pause_keeps_the_graphs_up_to_its_moment():
+    screen = Display(*story())
+    ribbon = screen.line("phase")[33:]
+    assert "DECODE" in ribbon
+    assert screen.press("p").line("phase")[33:] == ribbon
