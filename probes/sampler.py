@@ -114,7 +114,7 @@ class Sampler:
 
 class _Machine:
     def __init__(self, interval_s: float, budget: Budget) -> None:
-        self.gpus = GpuProbe(interval_s)
+        self.gpus = GpuProbe(interval_s, allowance=budget["gpu"])
         self._host = HostProbe()
         self._allowance = budget["neighbours"]
         self._survey = NeighbourSurvey()
@@ -123,8 +123,9 @@ class _Machine:
 
     def read(self, servers: list[ServerProbe]) -> Host:
         pids = [pid for server in servers for pid in server.pids]
-        self.gpus.follow(pids, any(server.working for server in servers))
-        return replace(self._host.read(), neighbours=self._read_neighbours(servers))
+        working = any(server.working for server in servers)
+        self.gpus.follow(pids, working)
+        return replace(self._host.read(working), neighbours=self._read_neighbours(servers))
 
     def close(self) -> None:
         self.gpus.close()

@@ -68,7 +68,7 @@ class ServerProbe:
             if found.is_python and launch.traits.runs_gguf:
                 self._native_profiler = profilers.attach(pid, python=False)
         if not found.is_manager and (log_path or (pid and launch.traits.runs_gguf)):
-            self._log = LogProbe(pid, log_path or _own_log_file(found))
+            self._log = LogProbe(pid, log_path or _own_log_file(found), budget["log"])
 
     @property
     def pids(self) -> tuple[int, ...]:

@@ -16,9 +16,11 @@ ENVIRONMENT = {"LC_ALL": "C", "PERF_CONFIG": "/dev/null", "DEBUGINFOD_URLS": ""}
 
 OS_RELEASE = Path("/etc/os-release")
 PARANOID = Path("/proc/sys/kernel/perf_event_paranoid")
+OWN_STATUS = Path("/proc/self/status")
 UBUNTU_TOOLS = Path("/usr/lib/linux-tools")
 
 _OWN_PROCESSES_ALLOWED = 2
+_CAP_PERFMON = 38
 _ATTEMPT_S = 10.0
 _INSTALL = {
     "ubuntu": "sudo apt install linux-tools-common linux-tools-generic",
@@ -62,13 +64,19 @@ def explain_exit(pid: int, errors: str) -> Unavailable:
     if not _DENIAL.search(errors):
         return stopped("perf", errors, f"perf top --pid {pid}")
     paranoid = read_int(PARANOID)
-    if not is_root() and belongs_to_another_user(pid):
+    if not is_root() and not _has_cap_perfmon() and belongs_to_another_user(pid):
         return Unavailable("denied", "the process belongs to another user", rerun_as_root())
     if not is_root() and paranoid is not None and paranoid > _OWN_PROCESSES_ALLOWED:
         remedy = f"sudo sysctl kernel.perf_event_paranoid={_OWN_PROCESSES_ALLOWED}"
         return Unavailable("denied", f"kernel.perf_event_paranoid is {paranoid}", remedy)
     remedy = "start the container with --cap-add SYS_ADMIN" if is_root() else rerun_as_root()
     return Unavailable("denied", "the kernel does not let perf watch this process", remedy)
+
+
+def _has_cap_perfmon() -> bool:
+    """It opens other users' processes to perf, as in the systemd unit."""
+    effective = re.search(r"^CapEff:\s+([0-9a-f]+)", read_text(OWN_STATUS), re.MULTILINE)
+    return effective is not None and bool(int(effective[1], 16) >> _CAP_PERFMON & 1)
 
 
 def _install_command() -> str:

@@ -99,12 +99,13 @@ def machine(tmp_path, monkeypatch):
         ({"PARANOID": "4"}, "sudo sysctl kernel.perf_event_paranoid=2"),
         ({"PARANOID": "3"}, "sudo sysctl kernel.perf_event_paranoid=2"),
         ({"PARANOID": "4", "foreign": True}, "sudo /"),
+        ({"PARANOID": "3", "foreign": True, "OWN_STATUS": "CapEff:\t0000004000000000"}, "sysctl"),
         ({"PARANOID": "2"}, "sudo /"),
         ({"PARANOID": "4", "root": True}, "--cap-add"),
     ],
 )
 def test_a_denied_perf_names_the_cure(machine, setup, remedy):
-    machine(perf_setup, **setup)
+    machine(perf_setup, **{"OWN_STATUS": "CapEff:\t0"} | setup)
     trouble = perf_setup.explain_exit(1, DENIED)
     assert trouble.state == "denied"
     assert remedy in trouble.remedy
