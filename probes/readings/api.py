@@ -60,6 +60,8 @@ class Props(Struct, frozen=True):
     slots: int | None = None
     slot_context_tokens: int | None = None
     claim: Claim | None = None
+    marks: tuple[str, ...] | None = None
+    """Those fields of a llama-server's /props that tell its age: see builds.py."""
 
 
 class Api(Struct, frozen=True):

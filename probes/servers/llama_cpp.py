@@ -3,11 +3,12 @@
 import re
 import time
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from spilltop.probes.discovery.endpoint import find_listener
 from spilltop.probes.polling.http import Http
 from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
+from spilltop.probes.readings.builds import MARKS
 from spilltop.probes.readings.sample import Launch
 from spilltop.probes.readings.source import SourceState, SourceStatus
 from spilltop.probes.runtime.files import read_counters
@@ -29,6 +30,7 @@ _SPARED = "asked only while requests wait for a slot, as each scrape zeroes its 
 _REFUSED = (401, 403)
 _NOT_OFFERED = (404, 501)
 _MODEL_FLAGS = ("-m", "--model", "-hf", "-hfr", "--hf-repo")
+_SUBCOMMANDS = (["serve"], ["server"])
 _NO_SERVER = re.compile(r"python|llama-(cli|mtmd-cli|completion|run|bench|perplexity|imatrix)")
 _METRICS = (
     "llamacpp:prompt_tokens_total",
@@ -116,6 +118,7 @@ class LlamaClient(Client):
             model_path=props.model_path,
             slots=props.total_slots,
             slot_context_tokens=(props.default_generation_settings or _Generation()).n_ctx,
+            marks=tuple(name for name in reply.json(dict[str, Raw]) if name in MARKS),
         )
 
     def poll(self) -> Work | None:
@@ -218,11 +221,15 @@ def _slot(slot: _Slot) -> Slot:
 
 def _recognises(candidate: Candidate) -> bool:
     program, arguments = candidate.program, candidate.argv[1:]
-    if program == "llama-server" or (program == "llama" and arguments[:1] == ["serve"]):
+    if program == "llama-server" or (program == "llama" and arguments[:1] in _SUBCOMMANDS):
         return not {"-h", "--help", "--version", "--list-devices"} & set(arguments)
-    if _NO_SERVER.match(program) or not (
-        any(flag in arguments for flag in _MODEL_FLAGS)
-        or any(name.startswith("LLAMA_ARG_") for name in candidate.environment or ())
+    if (
+        program == "llama"
+        or _NO_SERVER.match(program)
+        or not (
+            any(flag in arguments for flag in _MODEL_FLAGS)
+            or any(name.startswith("LLAMA_ARG_") for name in candidate.environment or ())
+        )
     ):
         return False
     # A fork or a renamed copy. Unlike a wrapper or llama-cli, it has both a model and a socket.
