@@ -1,0 +1,80 @@
+"""Seconds a token by part, how far they can be trusted, and what they predict of a change."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spilltop.diagnosis.frame.speed import TokenPart
+
+
+class Spread(NamedTuple):
+    """Logarithms of measured over expected speed: four in five healthy runs lie between them."""
+
+    low: float
+    high: float
+
+
+class Doubt(NamedTuple):
+    """One way in which the expectation can be wrong."""
+
+    share: float
+    """Of the time that it bears on."""
+    spread: Spread
+
+    @property
+    def width(self) -> float:
+        return self.spread.high - self.spread.low
+
+
+def joint_spread(doubts: Iterable[Doubt]) -> Spread:
+    """Of doubts that are independent of each other."""
+    scaled = [(share * low, share * high) for share, (low, high) in doubts]
+    return Spread(-math.hypot(*(s[0] for s in scaled)), math.hypot(*(s[1] for s in scaled)))
+
+
+@dataclass(frozen=True)
+class TokenBudget:
+    """Speeds are of all busy slots together."""
+
+    parts_s: Mapping[TokenPart, float]
+    doubts: Mapping[str, Doubt]
+    alarm_share: float
+    """Hardly any healthy machine is under this share of the expected speed."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts_s.values())
+
+    @property
+    def tokens_per_s(self) -> float:
+        return 1 / self.seconds
+
+    @property
+    def low_tokens_per_s(self) -> float:
+        return self.tokens_per_s * math.exp(joint_spread(self.doubts.values()).low)
+
+    @property
+    def high_tokens_per_s(self) -> float:
+        return self.tokens_per_s * math.exp(joint_spread(self.doubts.values()).high)
+
+    @property
+    def alarm_tokens_per_s(self) -> float:
+        return self.tokens_per_s * self.alarm_share
+
+
+def predict(measured_tokens_per_s: float, before: TokenBudget, after: TokenBudget) -> float:
+    """The speed after a change, given the speed that was measured before it.
+
+    What the expectation missed by is shared among its doubts, the widest taking most, and carries
+    over as far as each still applies. So RAM that is slower than its guess does not hold down the
+    prediction for a model that has left RAM, nor a bad draft that for a server without one.
+    """
+    miss = math.log(measured_tokens_per_s / before.tokens_per_s)
+    variance = sum((doubt.share * doubt.width) ** 2 for doubt in before.doubts.values())
+    carried = sum(
+        doubt.share * doubt.width**2 * after.doubts[name].share
+        for name, doubt in before.doubts.items()
+        if name in after.doubts
+    )
+    return after.tokens_per_s * math.exp(miss * min(carried / variance, 1))

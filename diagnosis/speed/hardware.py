@@ -1,0 +1,86 @@
+"""Cards and processors as the model sees them, from what a Sample says."""
+
+import re
+from collections.abc import Sequence
+
+from spilltop.diagnosis.cards.memory import card_memory
+from spilltop.diagnosis.speed.description import CpuDevice, GpuDevice, GpuFamily, Vectors
+from spilltop.probes.readings.gpu import Card, Gpu
+from spilltop.probes.readings.system import Host, Processor, RamBandwidth
+
+_VOLTA = (7, 0)
+_READ_SHARE_OF_PEAK = 0.75
+"""What a plain streaming read reaches."""
+
+_SERVER = re.compile(r"EPYC|Xeon|Threadripper|Virtual|KVM|i9-[0-9]+XE?\b", re.IGNORECASE)
+_WIDE_BUS = re.compile(r"Ryzen AI Max|\bM[1-9] (Pro|Max|Ultra)", re.IGNORECASE)
+_WIDE_BUS_BYTES_PER_S = 200e9
+_SERVER_CPU_BYTES_PER_S = 2.5e9
+"""For each logical CPU."""
+_SERVER_THREAD_BYTES_PER_S = 14e9
+"""A server's RAM is far from its cores, so one of them reads much less than a desktop's does."""
+# Two channels of what was usual when each set of instructions was: DDR5, DDR4, DDR3.
+_DESKTOP_BYTES_PER_S = {"vnni": 77e9, "avx2": 45e9, "narrow": 21e9, "none": 21e9}
+
+
+def gpu_device(gpu: Gpu, host: Host) -> GpuDevice | None:
+    """None for a card whose bandwidth nothing tells."""
+    memory = card_memory(gpu.card, gpu.vram_total_bytes)
+    if memory.bytes_per_s:
+        return GpuDevice(family_of(gpu.card), memory.bytes_per_s)
+    if not gpu.card.unified:
+        return None
+    ram = cpu_device(host, host.processor.logical_cpus / 2)
+    return GpuDevice(family_of(gpu.card), ram.bytes_per_s, guessed=True)
+
+
+def family_of(card: Card) -> GpuFamily:
+    if card_memory(card).kind == "hbm":
+        return "hbm"
+    if card.vendor == "nvidia" and (card.compute_capability or _VOLTA) < _VOLTA:
+        return "pascal"
+    return card.vendor
+
+
+def cpu_device(host: Host, threads: float) -> CpuDevice:
+    processor, ram = host.processor, host.ram_bandwidth or RamBandwidth()
+    measured = (ram.read_bytes_per_s or 0) / _READ_SHARE_OF_PEAK
+    # What fewer threads than these read is only a lower bound.
+    known = (measured if (ram.read_threads or 0) >= threads else 0) or ram.peak_bytes_per_s
+    usual_thread = _SERVER_THREAD_BYTES_PER_S if _SERVER.search(processor.name) else None
+    return CpuDevice(
+        bytes_per_s=known or max(measured, _usual_ram_bytes_per_s(processor)),
+        threads=threads,
+        vectors=_vectors(processor),
+        thread_bytes_per_s=ram.thread_read_bytes_per_s or usual_thread,
+        guessed=not known,
+    )
+
+
+def is_arm(processor: Processor) -> bool:
+    return "asimd" in processor.features
+
+
+def shares_of(gpus: Sequence[Gpu], tensor_split: Sequence[float]) -> list[float]:
+    """llama.cpp deals out the work by --tensor-split, or else by the room on each card."""
+    asked = [share for share in tensor_split if share]  # A card with none is not among `gpus`.
+    sizes = asked if len(asked) == len(gpus) else [gpu.vram_total_bytes or 1 for gpu in gpus]
+    return [size / sum(sizes) for size in sizes]
+
+
+def _vectors(processor: Processor) -> Vectors:
+    features = set(processor.features)
+    if features & {"avx512_vnni", "avx_vnni", "i8mm"}:
+        return "vnni"
+    if features & {"avx2", "sve"}:
+        return "avx2"
+    return "narrow" if features & {"avx", "asimd"} else "none"
+
+
+def _usual_ram_bytes_per_s(processor: Processor) -> float:
+    if _WIDE_BUS.search(processor.name):
+        return _WIDE_BUS_BYTES_PER_S
+    desktop = _DESKTOP_BYTES_PER_S[_vectors(processor)]
+    if _SERVER.search(processor.name):
+        return max(desktop, _SERVER_CPU_BYTES_PER_S * processor.logical_cpus)
+    return desktop

@@ -1,0 +1,164 @@
+"""A model placed on a machine, running or only planned: the way in to the token budget."""
+
+import math
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+
+from spilltop.diagnosis.memory.footprint import Footprint
+from spilltop.diagnosis.memory.plan import usable_gpus
+from spilltop.diagnosis.memory.room import Room
+from spilltop.diagnosis.memory.search import best_placement
+from spilltop.diagnosis.memory.settings import Settings, settings_from
+from spilltop.diagnosis.memory.split import Split, split_for
+from spilltop.diagnosis.speed.budget import TokenBudget
+from spilltop.diagnosis.speed.description import GpuDevice, Step
+from spilltop.diagnosis.speed.estimate import token_budget
+from spilltop.diagnosis.speed.hardware import cpu_device, gpu_device, is_arm, shares_of
+from spilltop.diagnosis.speed.work import crossings_of, draft_of, work_of
+from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.sample import Server
+from spilltop.probes.readings.system import Cores, Host
+
+DRAFT_FLAGS = ("--model-draft", "--spec-type")
+"""Without these, a server does not draft."""
+
+_FIRST_BUILD_OF_2025 = 4400
+_BUILD = re.compile(r"b([1-9][0-9]{3,5})\b")  # A shallow clone calls itself b1, however new it is.
+_PLACING_FLAGS = {"--n-gpu-layers", "--n-cpu-moe", "--cpu-moe", "--override-tensor", "--device"}
+_VRAM_SETTINGS = (
+    "context_tokens", "slots", "cache_type_k", "cache_type_v", "flash_attention", "kv_on_gpu",
+    "ubatch", "swa_full",
+)  # fmt: skip
+_USUAL_BITS_PER_WEIGHT = 4.9
+
+
+@dataclass(frozen=True)
+class Missing:
+    """Why no speed can be expected."""
+
+    what: str
+    """Reads on from "not known: "."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    split: Split
+    settings: Settings
+    host: Host
+    gpus: tuple[Gpu, ...] = ()
+    """Those that hold the split's GPU layers, or that would if it had any."""
+    flags: Mapping[str, str] = field(default_factory=dict)
+    """For what `settings` leaves out: threads and drafting."""
+    cores: Cores | None = None
+    quota_cpus: float | None = None
+    room: Room | None = None
+    backend: str | None = None
+    old_build: bool = False
+
+    def budget(
+        self, depth_tokens: int, busy_slots: int = 1, accepted_share: float | None = None
+    ) -> TokenBudget | Missing:
+        """The depth is the mean of the busy slots'. The share is accepted over drafted tokens."""
+        split, settings, shape = self.split, self.settings, self.split.shape
+        on_gpus, on_cpu = work_of(split, settings, max(depth_tokens, 0))
+        if not on_gpus.weight_bytes + on_cpu.weight_bytes:
+            return Missing("the size of the model's layers")
+        gpus = self._gpu_devices() if split.on_gpu else ()
+        if isinstance(gpus, Missing):
+            return gpus
+        uses_cpu = on_cpu.weight_bytes or on_cpu.cache_bytes
+        bits = 8 * shape.weight_bytes / shape.elements if shape.elements > 0 else 0
+        step = Step(
+            on_gpus=on_gpus,
+            on_cpu=on_cpu,
+            gpus=gpus,
+            cpu=cpu_device(self.host, self.threads) if uses_cpu else None,
+            bits_per_weight=bits if bits >= 1 else _USUAL_BITS_PER_WEIGHT,
+            active_expert_share=shape.active_expert_share,
+            recurrent=any(layer.state_bytes for layer in shape.layers),
+            latent_attention=any(x.key_elements and not x.value_elements for x in shape.layers),
+            crossings=crossings_of(split, settings),
+            backend=self.backend,
+            old_build=self.old_build,
+            arm_host=is_arm(self.host.processor) and not any(g.card.unified for g in self.gpus),
+            flash_attention=settings.flash_attention,
+            tensor_parallel=settings.split_mode == "tensor" and len(gpus) > 1,
+            slots=max(busy_slots, 1),
+            draft=draft_of(self.flags, shape, accepted_share),
+            vocabulary=shape.vocabulary,
+        )
+        return token_budget(step)
+
+    @property
+    def threads(self) -> float:
+        """Those that can work at once. Any more only wait, which is for a rule to explain."""
+        usual = max(self.host.processor.logical_cpus // 2, 1)
+        cores = self.cores or Cores((), usual, usual)
+        asked = self.flags.get("--threads", "")
+        threads = int(asked) if asked.isdecimal() and len(asked) < 6 else cores.performance
+        return min(threads or math.inf, max(cores.physical, 1), self.quota_cpus or math.inf)
+
+    def changed(self, put: Mapping[str, str | int], remove: Collection[str] = ()) -> "Setup":
+        """After a restart with these llama-server flags, by their long names, set and removed."""
+        flags = {name: value for name, value in self.flags.items() if name not in remove}
+        flags |= {name: str(value) for name, value in put.items()}
+        if "--kv-offload" in put:
+            flags.pop("--no-kv-offload", None)
+        # The running settings hold what the server told of itself, so only the difference applies.
+        old, new = settings_from(self.flags), settings_from(flags)
+        names = {f.name for f in fields(new) if getattr(old, f.name) != getattr(new, f.name)}
+        if "--flash-attn" in put:
+            names.add("flash_attention")
+        settings = replace(self.settings, **{name: getattr(new, name) for name in names})
+        after = replace(self, flags=flags)
+        if not _PLACING_FLAGS.isdisjoint([*put, *remove]):
+            return after.placed(settings)
+        refitted = settings.placed_by_server and self.room and not names.isdisjoint(_VRAM_SETTINGS)
+        return after.placed(settings) if refitted else replace(after, settings=settings)
+
+    def placed(self, settings: Settings) -> "Setup":
+        """With other settings, and the weights where those would put them."""
+        shape, placing = self.split.shape, settings
+        if not self.gpus:
+            placing = replace(settings, gpu_layers=0)
+        elif settings.placed_by_server and self.room:
+            placing = best_placement(shape, settings, self.room)
+        return replace(self, settings=settings, split=split_for(shape, placing))
+
+    def _gpu_devices(self) -> tuple[GpuDevice, ...] | Missing:
+        gpus = self.gpus[:1] if self.settings.split_mode == "none" else self.gpus
+        devices = []
+        for gpu, share in zip(gpus, shares_of(gpus, self.settings.tensor_split), strict=True):
+            device = gpu_device(gpu, self.host)
+            if device is None:
+                return Missing(f"the memory bandwidth of {gpu.card.name}")
+            devices.append(replace(device, share=share))
+        return tuple(devices) or Missing("which GPU holds the model")
+
+
+def setup_of(
+    server: Server, footprint: Footprint, host: Host | None, gpus: Sequence[Gpu] = ()
+) -> Setup | Missing:
+    """Of a running server. `gpus` are all the machine's, for a change that begins to use them."""
+    if host is None or server.launch.pid is None or "--rpc" in server.launch.flags:
+        return Missing("the hardware of another machine")
+    if not server.launch.traits.runs_gguf:
+        return Missing("the speed of servers that are not built on llama.cpp")
+    if footprint.split is None:
+        return Missing("where the weights are" if server.model else "the model's header")
+    held = tuple(holding.gpu for holding in footprint.holdings)
+    build = _BUILD.match(server.props.version or "")
+    quota = server.cgroup.quota if server.cgroup else None
+    return Setup(
+        split=footprint.split,
+        settings=footprint.settings,
+        host=host,
+        gpus=held if held or footprint.split.on_gpu else tuple(usable_gpus(gpus)),
+        flags=server.launch.flags,
+        cores=server.cores,
+        quota_cpus=quota.cpus if quota else None,
+        room=footprint.room,
+        backend=footprint.backend,
+        old_build=bool(build and int(build[1]) < _FIRST_BUILD_OF_2025),
+    )

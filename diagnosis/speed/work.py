@@ -1,0 +1,86 @@
+"""What a token takes on each side of a split, and what proposing one takes."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES, Settings
+from spilltop.diagnosis.memory.shape import Layer, Shape
+from spilltop.diagnosis.memory.split import Split
+from spilltop.diagnosis.speed.description import Draft, Work
+
+_SOFTMAX_PRODUCTS = 400
+"""What a CPU spends on one head and position besides its two dot products. Measured."""
+_STATE_PASSES = 4
+"""A CPU copies a recurrent state in, updates it and copies it back."""
+
+_DRAFT_LENGTH_FLAGS = ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft")
+_DEFAULT_DRAFT_TOKENS = 3
+_MOST_DRAFT_TOKENS = 256
+# A separate draft's header is not read. The usual one is the smallest model of its family.
+_USUAL_DRAFT_BYTES = 600e6
+_USUAL_DRAFT_LAYERS = 24
+_MOST_DRAFT_SHARE = 0.25
+
+
+def work_of(split: Split, settings: Settings, depth_tokens: int) -> tuple[Work, Work]:
+    """On the GPUs, and on the CPU."""
+    shape = split.shape
+    gpu, cpu = Counter[str](), Counter[str]()
+    for number, layer in enumerate(shape.layers):
+        side = gpu if number in split.on_gpu else cpu
+        kept = split.kept_bytes[number]
+        kept_experts = min(kept, layer.expert_bytes)
+        dense = layer.weight_bytes - layer.projector_bytes - layer.expert_bytes
+        kept_dense = min(kept - kept_experts, dense)
+        cpu.update(_weights(shape, kept_dense, kept_experts))
+        side.update(_weights(shape, dense - kept_dense, layer.expert_bytes - kept_experts))
+        side["layers"] += bool(layer.weight_bytes) and number < len(shape.layers) - 1
+        cache_side = side if settings.kv_on_gpu else cpu
+        cache_side.update(_attention(shape, layer, settings, depth_tokens))
+        if cache_side is cpu:  # On a GPU, the fitted cost of a recurrent layer includes it.
+            cpu["cache_bytes"] += _STATE_PASSES * layer.state_bytes
+    return Work(**gpu), Work(**cpu)
+
+
+def crossings_of(split: Split, settings: Settings) -> int:
+    kept = sum(1 for number in split.on_gpu if split.kept_bytes[number])
+    return kept + (0 if settings.kv_on_gpu else len(split.on_gpu))
+
+
+def draft_of(flags: Mapping[str, str], shape: Shape, accepted_share: float | None) -> Draft | None:
+    """None without a model that drafts. Drafts from n-grams are rare, and cost next to nothing."""
+    kinds = flags.get("--spec-type", "draft-simple" if "--model-draft" in flags else "")
+    length = next((flags[name] for name in _DRAFT_LENGTH_FLAGS if name in flags), "")
+    tokens = int(length) if length.isdecimal() and len(length) < 6 else _DEFAULT_DRAFT_TOKENS
+    if "draft-" not in kinds or not tokens:
+        return None
+    tokens = min(tokens, _MOST_DRAFT_TOKENS)
+    if "draft-simple" in kinds:
+        size = min(_USUAL_DRAFT_BYTES, _MOST_DRAFT_SHARE * shape.weight_bytes)
+        return Draft(tokens, size, min(_USUAL_DRAFT_LAYERS, len(shape.layers)), accepted_share)
+    # MTP and its like run about one block of the model's own size, and then its output layer.
+    block, output = shape.layers[0], shape.layers[-1]
+    size = block.weight_bytes - (1 - shape.active_expert_share) * block.expert_bytes
+    return Draft(tokens, size + output.weight_bytes - output.projector_bytes, 1, accepted_share)
+
+
+def _weights(shape: Shape, dense_bytes: int, expert_bytes: int) -> dict[str, float]:
+    active = shape.active_expert_share * expert_bytes
+    return {"weight_bytes": dense_bytes + active, "expert_bytes": active}
+
+
+def _attention(shape: Shape, layer: Layer, settings: Settings, depth: int) -> dict[str, float]:
+    if not layer.key_elements:
+        return {}
+    tokens = min(depth, layer.window_tokens or depth)
+    # Unpacking a quantised cache takes about the time that its smaller size saves.
+    key, value = (
+        max(CACHE_TYPE_BYTES[kind], CACHE_TYPE_BYTES["f16"])
+        for kind in (settings.cache_type_k, settings.cache_type_v)
+    )
+    head = shape.model.parameters.get("attention.key_length")
+    size = head if isinstance(head, int) and head > 0 else shape.width / max(shape.heads, 1)
+    return {
+        "cache_bytes": tokens * (layer.key_elements * key + layer.value_elements * value),
+        "attention_products": tokens * shape.heads * (2 * size + _SOFTMAX_PRODUCTS),
+    }
