@@ -20,6 +20,8 @@ MOST_ALARM_SHARE = 0.5
 # Too few published runs bear on these. They are reasoned, and widen the range and lower the alarm.
 _TENSOR_SPLIT = Spread(-0.3, 0.15)
 _BATCH = Spread(-0.3, 0.2)
+_CPU_BATCH = Spread(-1.2, 0.2)
+"""Two slots on a real CPU server have made fewer tokens in all than one did."""
 _KNOWN_ACCEPTANCE = Spread(-0.35, 0.25)
 _UNKNOWN_ACCEPTANCE = Spread(-0.55, 0.45)
 _CPU_ATTENTION = Spread(-0.7, 0.5)
@@ -104,6 +106,7 @@ def _reasoned_doubts(
         doubts["tensor split"] = Doubt(1, _TENSOR_SPLIT)
     if step.slots > 1:
         doubts["batch"] = Doubt(1, _BATCH)
+        doubts["cpu batch"] = Doubt(sum(cpu.values()) / total_s, _CPU_BATCH)
     if step.draft:
         known = step.draft.accepted_share is not None
         doubts["draft"] = Doubt(1, _KNOWN_ACCEPTANCE if known else _UNKNOWN_ACCEPTANCE)

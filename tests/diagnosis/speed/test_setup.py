@@ -177,3 +177,8 @@ def test_a_header_with_no_counts_of_elements_still_gives_a_speed():
     tensors = tuple(replace_fields(tensor, elements=0) for tensor in model.tensors)
     machine = machine.with_server(model=replace_fields(model, tensors=tensors))
     assert 100 < speed(setup_of(machine.server, machine.footprint, DDR4)) < 936 / 4.6
+
+
+def test_two_slots_on_a_cpu_may_be_slower_than_one_without_an_alarm():
+    placed = setup(blueprints.DENSE, "-ngl 0 -c 4096 --threads 2")
+    assert placed.budget(256, busy_slots=2).alarm_tokens_per_s < speed(placed) / 3
