@@ -22,7 +22,7 @@ HELD_POLL_TOKENS = 3
 STALLED_AFTER_S = 3.0
 STALLED_CPUS = 0.02
 STALE_SPEED_S = 3.0
-# A poll can fall between two requests, and the next comes only once the server has stirred again.
+# A poll can fall between two requests, and the next comes only once the server uses the CPU again.
 BETWEEN_REQUESTS_S = 0.5
 
 
@@ -34,7 +34,7 @@ class PhaseDetector:
         self._totals = TotalsPhase()
         self._writes = WrittenTokens()
         self._has_batch_kernels = False
-        self._stirred_at = now
+        self._active_at = now
         self._changed_at = -math.inf
         """When a poll last found the slots changed."""
         self._loads_on_demand = False
@@ -54,7 +54,7 @@ class PhaseDetector:
             self.tracker.finish_all_but((), now)
         busy = is_busy(server, cpu, gpus)
         if busy is not False or (cpu.cpus_used or 0) >= STALLED_CPUS:
-            self._stirred_at = now
+            self._active_at = now
 
         if activity := _lifecycle(server, api, busy):
             self.timeline.mark(now - interval_s, activity.phase)
@@ -97,10 +97,10 @@ class PhaseDetector:
             return Activity("prefill" if embeds else "decode", activity.source, busy=True)
         elif not activity.busy and api.pending_at is None:
             self.timeline.mark(now, "idle")
-        still = now - self._stirred_at >= STALLED_AFTER_S and not activity.decode_tokens_per_s
+        still = now - self._active_at >= STALLED_AFTER_S and not activity.decode_tokens_per_s
         if activity.busy and still:
             activity = Activity("stalled", activity.source)
-            self.timeline.mark(self._stirred_at, "stalled")
+            self.timeline.mark(self._active_at, "stalled")
         return activity
 
     def _is_held(self, waited_s: float) -> bool:
@@ -124,7 +124,7 @@ class PhaseDetector:
 
     def _last_answer(self, now: float) -> Activity:
         if self.poll is None:
-            return Activity("idle", "process")  # polls begin only once the process stirs
+            return Activity("idle", "process")  # polls begin only once the process uses the CPU
         if self.poll.slots is not None:
             return self._from_slots(now)
         return self._totals.activity()

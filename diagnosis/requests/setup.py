@@ -6,7 +6,8 @@ from spilltop.diagnosis.memory.shape import Shape, shape_of
 from spilltop.probes.readings.sample import Server
 
 DEFAULT_BATCH_TOKENS = 2048
-TYPICAL_HALF_SPEED_DEPTH = 25_000  # of a dense model of 8B
+TYPICAL_HALF_SPEED_DEPTH = 20_000  # of a dense model of 8B
+ATTENTION_COST = 1.4  # of a multiplication there, against one with a quantised weight
 
 
 @dataclass(frozen=True)
@@ -58,4 +59,5 @@ def _half_speed_depth(shape: Shape) -> float | None:
     width = shape.heads * head_size if isinstance(head_size, int) else shape.width
     if width <= 0 or active_bytes <= 0:
         return None
-    return active_bytes * shape.elements / shape.weight_bytes / (2 * width * max(attending, 1))
+    weights = active_bytes * shape.elements / shape.weight_bytes
+    return weights / (ATTENTION_COST * 2 * width * max(attending, 1))

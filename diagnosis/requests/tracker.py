@@ -98,7 +98,7 @@ class RequestTracker:
         newly_logged = []
         for log in logs:
             lasted_s = log.call_s or (log.prefill_s or 0) + (log.decode_s or 0)
-            tracked = self._sight(log.task, now - lasted_s, LOG_LAG_S)
+            tracked = self._track(log.task, now - lasted_s, LOG_LAG_S)
             if not tracked.logged:
                 newly_logged.append(log.task)
             tracked.read_log(log, now)
@@ -127,7 +127,7 @@ class RequestTracker:
             new for old, new in zip(before, self._tracked, strict=True) if old != new
         )
 
-    def _sight(self, task: int, started_at: float, error_s: float) -> TrackedRequest:
+    def _track(self, task: int, started_at: float, error_s: float) -> TrackedRequest:
         """Each source notices a request a little late, so the earliest start is the truest."""
         self._changed.add(task)
         if (tracked := self._tracked.get(task)) is None:
@@ -154,7 +154,7 @@ class RequestTracker:
             if not (tracked or slot.busy) and (previous is None or previous.task == slot.task):
                 continue  # it ended before we came
             if tracked is None or tracked.polled is None:
-                tracked = self._sight(slot.task, poll.asked_at - lag_s, lag_s)
+                tracked = self._track(slot.task, poll.asked_at - lag_s, lag_s)
             polled = tracked.polled = tracked.polled or PolledRequest(
                 slot, previous, poll.answered_at, tracked.started_at
             )

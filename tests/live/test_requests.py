@@ -4,10 +4,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.llama_server import random_prompt
+from tests.support.ollama import Ollama
 from tests.support.truth import figures
+from tests.support.watcher import source
 
 
 @pytest.fixture
@@ -83,9 +86,9 @@ def test_without_the_log_the_counts_are_exact_and_the_decode_speed_is_near(watch
 
 def test_an_embedding_servers_prefill_speed_is_that_of_all_its_slots(watched):
     server, watcher = watched("--embeddings", "--pooling", "mean", "-c", 4096, model="moe")
-    inputs = [random_prompt(120) for _ in range(16)]
+    inputs = [random_prompt(120) for _ in range(4)]
     began = time.monotonic()
-    server.client.post("/v1/embeddings", json={"input": inputs[:4]}).raise_for_status()
+    server.client.post("/v1/embeddings", json={"input": inputs}).raise_for_status()
     speed = 4 * 120 / (time.monotonic() - began)
     requests = ended(watcher, 4, lambda request: request["prompt_tokens"])
     assert [(r["outcome"], r["prefilled_tokens"]) for r in requests] == [("done", 120)] * 4
@@ -142,3 +145,20 @@ def test_a_drafts_acceptance_is_the_servers_own(watched, models):
     assert_agrees(request, timings)
     accepted = timings["draft_n_accepted"] / timings["draft_n"]
     assert request["draft_accepted_share"] == pytest.approx(accepted, abs=0.001)
+
+
+def test_ollamas_log_gives_each_calls_time_and_a_prompt_that_it_cut(tmp_path, watch, models):
+    ollama = Ollama(tmp_path)
+    try:
+        ollama.wait_until_ready().create("tiny", models.tiny)
+        ollama.generate("tiny", 8, 2, num_ctx=256)
+        [runner] = psutil.Process(ollama.pid).children()
+        watcher = watch("--pid", runner.pid, "--interval", 0.25)
+        watcher.until(lambda frame: (source(frame, "log") or {}).get("state") == "ok", "the log")
+        timings = ollama.generate("tiny", 1000, 100, num_ctx=256)
+        [request] = ended(watcher, 1, lambda request: request["failure"])
+    finally:
+        ollama.stop()
+    assert (request["outcome"], request["failure"]["kind"]) == ("truncated", "prompt-cut")
+    assert request["failure"]["limit_tokens"] == timings["prompt_eval_count"]
+    assert request["duration_s"] == pytest.approx(timings["total_duration"] / 1e9, abs=0.2)

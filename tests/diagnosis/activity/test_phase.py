@@ -144,7 +144,7 @@ def test_the_log_adds_progress_and_the_time_left():
     log = LoggedRequest(7, prefilled_tokens=500, prefill_progress=0.25, prefill_s=1.0)
     server = script.tick([busy(7, 0)], log=log)
     assert (server.prefill_tokens_per_s, server.prefill_progress) == (500, 0.25)
-    assert server.prefill_left_s == pytest.approx(2.9, rel=0.06)
+    assert 2.9 < server.prefill_left_s < 3.2  # 2.9 s at this speed, which falls a little with depth
 
 
 def test_a_poll_that_falls_between_two_requests_does_not_show_idle():
