@@ -8,6 +8,16 @@ Severity = Literal["info", "warning", "critical"]
 SEVERITY_RANK: dict[Severity, int] = {"info": 0, "warning": 1, "critical": 2}
 
 
+class Suspect(Struct, frozen=True):
+    """A cause that fits what was seen, but is not proven."""
+
+    cause: str
+    why: str
+    """What on this machine points to it."""
+    check: str
+    """The one step that would settle it."""
+
+
 class Finding(Struct, frozen=True):
     id: str
     severity: Severity
@@ -25,6 +35,10 @@ class Finding(Struct, frozen=True):
     """The server's variables to set, or with None to unset."""
     predicted_tokens_per_s: float | None = None
     """Of decode, after the fix."""
+    lost_time_share: float | None = None
+    """Of the time that the user waits, the part that this fault costs."""
+    suspects: tuple[Suspect, ...] = ()
+    """Where the cause is not proven: at most three, the likeliest first."""
 
 
 class Verdict(Struct, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from spilltop.diagnosis.advice.fix import Fix
-from spilltop.diagnosis.frame.finding import Severity
+from spilltop.diagnosis.frame.finding import Severity, Suspect
 from spilltop.diagnosis.rules.case import Case
 
 
@@ -16,6 +16,10 @@ class Firing:
     fixes: tuple[Fix, ...]
     """Best first. Those that this kind of server cannot express are passed over, so the last
     should need no flag. The first two that remain are shown."""
+    lost_time_share: float | None = None
+    """It ranks the finding, and a warning that costs under a fifth becomes a note."""
+    suspects: tuple[Suspect, ...] = ()
+    """Likeliest first. The first three are shown."""
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,8 @@ class Rule:
     """The findings that, when raised too, are this one's cause. Likeliest first."""
     of_machine: bool = False
     """Judged even while no server runs."""
+    slows_decode: bool = False
+    """Its fault holds decode under the expected speed. So it explains a gap, which its fix closes.
+
+    A poor placement does not: the speed is expected for the placement as it is.
+    """

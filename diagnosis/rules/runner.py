@@ -1,5 +1,6 @@
 """Runs the rules, debounces their answers and tells causes from symptoms."""
 
+import dataclasses
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from spilltop.diagnosis.rules.case import Case
 
 RAISE_AFTER_S = 1.5  # two ticks running, on top of the rule's own window
 CLEAR_AFTER_S = 3.5
+
+WARNING_SHARE = 0.2  # of the user's time: a warning is worth a restart
+SUSPECTS_SHOWN = 3
 
 FAILED = "a fault in spilltop"
 LONGEST_REASON = 160
@@ -73,7 +77,7 @@ class RuleRunner:
     def _debounce(
         self, state: _RuleState, answer: Answer, case: Case, time: float, working: bool
     ) -> None:
-        firing = answer if isinstance(answer, Firing) else None
+        firing = _by_cost(answer) if isinstance(answer, Firing) else None
         rise = _rank(firing) - _rank(state.finding)
         if not rise:
             state.disagreed_s = 0.0
@@ -98,6 +102,15 @@ def ranked(findings: Sequence[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda f: (f.caused_by is not None, -severity_rank(f))))
 
 
+def _by_cost(firing: Firing) -> Firing:
+    cheap = firing.lost_time_share is not None and firing.lost_time_share < WARNING_SHARE
+    return (
+        dataclasses.replace(firing, severity="info")
+        if cheap and firing.severity == "warning"
+        else firing
+    )
+
+
 def _rank(fault: Firing | Finding | None) -> int:
     return SEVERITY_RANK[fault.severity] if fault else -1
 
@@ -115,6 +128,8 @@ def _finding(state: _RuleState, firing: Firing, case: Case, time: float) -> Find
         fix_remove=advice.remove,
         fix_env=advice.env,
         predicted_tokens_per_s=advice.predicted_tokens_per_s,
+        lost_time_share=firing.lost_time_share and round(firing.lost_time_share, 2),
+        suspects=firing.suspects[:SUSPECTS_SHOWN],
         raised_time=state.finding.raised_time if state.finding else time,
     )
 
