@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 IMPORT_LINTER = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info >= (3, 11)))')
 
-.PHONY: run check lint test test-quick coverage tools screenshots benchmark fuzz
+.PHONY: run check lint test test-quick coverage tools screenshots benchmark fit-speed fuzz
 
 run: .venv/installed  ## start the monitor; pass options as ARGS="--pid 123"
 	@$(BIN)/spilltop $(ARGS)
@@ -32,6 +32,9 @@ fuzz: .venv/installed-dev  ## ARGS is the number of seconds
 
 benchmark: .venv/installed-dev tools  ## the table in docs/performance.md
 	$(BIN)/python -m benchmarks.cost $(ARGS)
+
+fit-speed: .venv/installed-dev  ## rewrites diagnosis/speed/fitted.py, and prints held-out errors
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed
 
 screenshots: .venv/installed-dev
 	$(BIN)/python -m scripts.screenshots
