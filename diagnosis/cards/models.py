@@ -22,6 +22,8 @@ _FILLER = re.compile(
 _VARIANTS = {"ti", "super", "laptop", "ada", "sff", "xt", "xtx", "gre"}
 # Drivers report a little less than the size on the box, and ECC takes a sixteenth.
 _SIZE_TOLERANCE = 0.1
+_CHANNEL_BYTES_A_CLOCK = 64  # 32 bits of GDDR6, or 128 of GDDR5
+_CLOCK_TOLERANCE = 0.015
 
 
 class Model(NamedTuple):
@@ -30,16 +32,24 @@ class Model(NamedTuple):
     size_bytes: int | None
 
 
-def find_model(name: str, vram_bytes: int | None) -> Model | None:
+def find_model(name: str, vram_bytes: int | None, radeon_mhz: int | None = None) -> Model | None:
     """`name` may list several, as pci.ids does. Of those that it may be, this is the slowest."""
     models = [model for part in name.split("/") for model in _starting(_words(part))]
     if size_bytes := vram_bytes or _size_bytes(name):
         models = [model for model in models if _has_size(model, size_bytes)] or models
+    if radeon_mhz:
+        models = [model for model in models if _has_clock(model, radeon_mhz)] or models
     return min(models, key=lambda model: model.bytes_per_s, default=None)
 
 
 def _has_size(model: Model, size_bytes: int) -> bool:
     return model.size_bytes is None or abs(size_bytes / model.size_bytes - 1) < _SIZE_TOLERANCE
+
+
+def _has_clock(model: Model, mhz: int) -> bool:
+    """Whether that top memory clock gives its bandwidth on a whole number of channels."""
+    channels = model.bytes_per_s / (mhz * 1e6 * _CHANNEL_BYTES_A_CLOCK)
+    return abs(channels - round(channels)) < _CLOCK_TOLERANCE * channels
 
 
 def _starting(words: _Words) -> Iterable[Model]:

@@ -38,7 +38,7 @@ class Card(Struct, frozen=True):
     bandwidth_bytes_per_s: float | None = None
     """The peak of its memory, where the driver gives a bus width and a clock."""
     slot_link: Link | None = None
-    """The best link that card and system allow together."""
+    """The best link that card and system allow together. Unknown in a virtual machine."""
     own_link: Link | None = None
     """The best link of the card alone."""
     default_power_limit_w: float | None = None
@@ -50,6 +50,17 @@ class Card(Struct, frozen=True):
     pci_id: str | None = None
     """Vendor and device, as in "1002:1586"."""
     memory_bus_bits: int | None = None
+    numa_node: int | None = None
+    bar_bytes: int | None = None
+    """How much of its VRAM the CPU can address: all with Resizable BAR, else 256 MiB."""
+    gfx_target: int | None = None
+    """AMD's instruction set, as ROCm gives it: 100301 is gfx1031."""
+
+
+class Temperature(Struct, frozen=True):
+    sensor: str
+    celsius: float
+    limit_celsius: float
 
 
 class GpuProcess(Struct, frozen=True):
@@ -59,6 +70,8 @@ class GpuProcess(Struct, frozen=True):
     spilled_bytes: int | None = None
     """System RAM that the driver maps for this process (GTT)."""
     sm_percent: float | None = None
+    evicted_bytes: int | None = None
+    """What it asked to have in VRAM, and the driver keeps elsewhere."""
 
 
 class Gpu(Struct, frozen=True):
@@ -83,6 +96,10 @@ class Gpu(Struct, frozen=True):
     throttles: tuple[Throttle, ...] | None = None
     processes: tuple[GpuProcess, ...] | None = None
     """None where the driver cannot say who uses the card; empty where nobody does."""
+    hottest: Temperature | None = None
+    """The sensor that is nearest to its own limit."""
+    licensed: bool | None = None
+    """Of a vGPU alone."""
 
 
 class GpuSurvey(Struct, frozen=True):

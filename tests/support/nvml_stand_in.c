@@ -104,7 +104,8 @@ NUMBER(Index, "index")
 NUMBER(CurrPcieLinkGeneration, "generation")
 NUMBER(CurrPcieLinkWidth, "width")
 NUMBER(MaxPcieLinkGeneration, "slot_generation")
-NUMBER(MaxPcieLinkWidth, "slot_width")
+NUMBER(MaxPcieLinkWidth, "own_width")
+NUMBER(VirtualizationMode, "virtualization")
 NUMBER(GpuMaxPcieLinkGeneration, "own_generation")
 NUMBER(PcieReplayCounter, "replays")
 NUMBER(MemoryBusWidth, "bus_bits")
@@ -113,6 +114,12 @@ NUMBER(EnforcedPowerLimit, "power_limit_mw")
 NUMBER(PowerManagementLimit, "power_limit_mw")
 NUMBER(PowerManagementDefaultLimit, "default_power_limit_mw")
 NUMBER(MaxMigDeviceCount, "mig_slots")
+
+/* One enabled feature. `featureEnabled` follows two texts of 128 bytes. */
+int nvmlDeviceGetGridLicensableFeatures_v4(Handle gpu, u32 *out) {
+    out[0] = out[1] = out[4 + 2 * 128 / sizeof(u32)] = 1;
+    return number(gpu, "licensed", &out[3]);
+}
 
 /* nvitop, which the benchmark runs on this library, logs a traceback for each absent symbol. */
 #define UNSUPPORTED(call) \

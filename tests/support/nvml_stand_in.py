@@ -31,7 +31,7 @@ class SimulatedGpu:
     rx: float = 0
     tx: float = 0
     link: tuple[int, int] = (4, 16)
-    slot_link: tuple[int, int] = (4, 16)
+    slot_generation: int = 4
     vram: int = 12 * GIB
     reserved: int = 300 << 20
     processes: dict = field(default_factory=dict)
@@ -62,9 +62,9 @@ class SimulatedGpu:
             "tx_kb": round(self.tx / 1000),
             "generation": self.link[0],
             "width": self.link[1],
-            "slot_generation": self.slot_link[0],
-            "slot_width": self.slot_link[1],
-            "own_generation": max(4, self.slot_link[0]),
+            "slot_generation": self.slot_generation,
+            "own_width": 16,
+            "own_generation": max(4, self.slot_generation),
             "replays": 0,
             "memory": memory,
             "memory_v2": memory,

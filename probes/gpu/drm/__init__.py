@@ -1,5 +1,6 @@
 """AMD and Intel cards, through sysfs and DRM fdinfo."""
 
+import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +9,10 @@ from msgspec.structs import replace
 
 from spilltop.probes.gpu.backend import Interest, Report
 from spilltop.probes.gpu.drm.clients import Clients, Descriptors, find_descriptors
-from spilltop.probes.gpu.drm.kfd import find_node, with_bandwidth
+from spilltop.probes.gpu.drm.kfd import find_node, with_topology
 from spilltop.probes.gpu.drm.sensors import AmdSensors, IntelSensors, Sensors
 from spilltop.probes.gpu.pci import PciGpu, find_gpus, narrowest_link
-from spilltop.probes.readings.gpu import Card, Gpu
+from spilltop.probes.readings.gpu import Card, Gpu, Link
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.runtime.files import list_names, read_int
 from spilltop.probes.runtime.privilege import rerun_as_root
@@ -67,13 +68,20 @@ class DrmBackend:
 class _Device:
     def __init__(self, index: int, root: Path, pci: PciGpu) -> None:
         self._pci = pci
-        self._hops = pci.hops()
+        self._hops = pci.hops(root)
         self._sensors = _DRIVERS[pci.driver](root, pci.path)
         self._kfd_node, unified = find_node(root, pci.path), self._sensors.unified
         card = Card(
-            index, pci.vendor, pci.name(root), pci.bus_id, unified=unified, pci_id=pci.pci_id
+            index,
+            pci.vendor,
+            pci.name(root),
+            pci.bus_id,
+            unified=unified,
+            pci_id=pci.pci_id,
+            numa_node=pci.numa_node,
+            bar_bytes=None if unified else pci.bar_bytes,
         )
-        self._card = with_bandwidth(card, self._kfd_node)
+        self._card = with_topology(card, self._kfd_node)
         self._clients = Clients(root, pci.path, self._kfd_node, unified)
         self._described = False
         self._alone_until = 0.0
@@ -96,11 +104,18 @@ class _Device:
             gpu = replace(gpu, sm_percent=min(sum(shares), 100.0))
         if not gpu.sm_percent and read_int(self._pci.path / "power/runtime_suspended_time"):
             self._alone_until = time.monotonic() + _LEAVE_ALONE_S
-        link = None if self._card.unified else narrowest_link(self._hops, "current")
-        return replace(gpu, link=link, processes=processes)
+        # Some cards list only their lower levels, and others boost past the last.
+        if (gpu.sm_clock_mhz or 0) > (self._card.max_sm_clock_mhz or math.inf):
+            self._card = replace(self._card, max_sm_clock_mhz=None)
+        return replace(gpu, card=self._card, link=self._link(), processes=processes)
+
+    def _link(self) -> Link | None:
+        if self._card.unified:
+            return None
+        return narrowest_link(self._hops, "current") if self._hops else self._sensors.link()
 
     def _describe(self) -> Card:
-        card = with_bandwidth(self._sensors.describe(self._card), self._kfd_node)
+        card = with_topology(self._sensors.describe(self._card), self._kfd_node)
         if card.unified:
             return card
         own, slot = narrowest_link(self._hops[:1], "max"), narrowest_link(self._hops, "max")

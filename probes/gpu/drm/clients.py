@@ -57,12 +57,16 @@ def find_descriptors(root: Path, pids: Iterable[int]) -> Descriptors:
 
 
 def parse_fdinfo(text: str) -> dict[str, int]:
-    """The numeric `drm-` keys, with sizes in bytes."""
+    """The numeric `drm-` and `amd-` keys, with sizes in bytes."""
     values = {}
     for line in text[:LARGEST_FDINFO_CHARACTERS].splitlines():
         key, _, rest = line.partition(":")
         number, _, unit = rest.strip().partition(" ")
-        if key.startswith("drm-") and (value := to_int(number)) is not None and value >= 0:
+        if (
+            key.startswith(("drm-", "amd-"))
+            and (value := to_int(number)) is not None
+            and value >= 0
+        ):
             values[key] = value * _UNITS.get(unit, 1)
     return values
 
@@ -116,7 +120,11 @@ class Clients:
                 if elapsed > was_elapsed:
                     capacity = info.get(f"drm-engine-capacity-{engine}") or 1
                     shares.append(100 * (busy - was_busy) / (elapsed - was_elapsed) / capacity)
-        return GpuProcess(pid, name, vram, system, min(max(shares), 100.0) if shares else None)
+        share = min(max(shares), 100.0) if shares else None
+        # Newer kernels' amd-evicted-vram misses buffers that also allow GTT, as Mesa's do.
+        asked = None if self._unified else _total(clients.values(), ["amd-requested-vram"])
+        evicted = None if asked is None or vram is None else max(asked - vram, 0)
+        return GpuProcess(pid, name, vram, system, share, evicted)
 
     def _rocm_bytes(self) -> dict[int, int]:
         if self._kfd_id is None:

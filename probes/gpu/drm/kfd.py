@@ -18,13 +18,18 @@ def find_node(root: Path, device: Path) -> Path | None:
     return next((n for n in nodes if f"renderD{_fact(n, 'drm_render_minor')}" in drm_nodes), None)
 
 
-def with_bandwidth(card: Card, node: Path | None) -> Card:
+def with_topology(card: Card, node: Path | None) -> Card:
     if node is None:
         return card
     bank, gfx = node / "mem_banks/0", _fact(node, "gfx_target_version")
     bits, mhz = _fact(bank, "width"), _fact(bank, "mem_clk_max") or card.max_mem_clock_mhz or 0
     bandwidth = bits / 8 * mhz * 1e6 * _transfers_a_clock(card, bits, mhz, gfx) if gfx else 0
-    return replace(card, bandwidth_bytes_per_s=bandwidth or None, memory_bus_bits=bits or None)
+    return replace(
+        card,
+        bandwidth_bytes_per_s=bandwidth or None,
+        memory_bus_bits=bits or None,
+        gfx_target=gfx or None,
+    )
 
 
 def _transfers_a_clock(card: Card, bits: int, mhz: int, gfx: int) -> int:

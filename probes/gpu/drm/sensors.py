@@ -2,21 +2,32 @@
 
 import re
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from spilltop.probes.gpu.backend import scaled, with_system_memory
-from spilltop.probes.readings.gpu import Card, Gpu
+from spilltop.probes.gpu.pci import link_of
+from spilltop.probes.readings.gpu import Card, Gpu, Link, Temperature, Throttle
 from spilltop.probes.runtime.files import read_int, read_text
 
 _GIB = 1 << 30
 _INTEL_INTEGRATED_ADDRESS = "0000:00:02.0"
+_INTEL_THROTTLES: dict[str, Throttle] = {
+    "pl1": "power-cap",
+    "pl2": "power-cap",
+    "thermal": "thermal",
+    "ratl": "thermal",
+    "vr_thermalert": "hardware-thermal",
+    "prochot": "hardware-slowdown",
+}
+_CURRENT_LINK = re.compile(r"([0-9.]+)GT/s, x([0-9]{1,2})\b.*\*")
 
 
 class Sensors(Protocol):
-    """Only `describe` and `with_meters` can wake the card."""
+    """All but `with_memory` can wake the card."""
 
     unified: bool
 
@@ -26,11 +37,39 @@ class Sensors(Protocol):
 
     def with_meters(self, gpu: Gpu) -> Gpu: ...
 
+    def link(self) -> Link | None:
+        """By the card's own account, for when the ports above it cannot be asked."""
+
+
+class _Thermometers:
+    """The chip's edge, its hottest spot and its memory each have a limit of their own."""
+
+    def __init__(self, hwmon: Path) -> None:
+        self._hwmon = hwmon
+
+    @cached_property
+    def _sensors(self) -> list[tuple[str, str, float]]:
+        stems = (f"{self._hwmon}/temp{channel}" for channel in (1, 2, 3))
+        return [
+            (f"{stem}_input", read_text(f"{stem}_label").strip() or "chip", limit / 1000)
+            for stem in stems
+            if (limit := read_int(f"{stem}_crit"))
+        ]
+
+    def hottest(self) -> Temperature | None:
+        readings = (
+            Temperature(label, millidegrees / 1000, limit)
+            for file, label, limit in self._sensors
+            if (millidegrees := read_int(file))
+        )
+        return max(readings, key=lambda t: t.celsius - t.limit_celsius, default=None)
+
 
 class AmdSensors:
     def __init__(self, root: Path, device: Path) -> None:
         self._device = device
         self._hwmon = _hwmon(device)
+        self._thermometers = _Thermometers(self._hwmon)
         vram, gtt = (self._memory(f"{pool}_total") or 0 for pool in ("vram", "gtt"))
         has_board = any((device / file).exists() for file in ("mem_info_vram_vendor", "board_info"))
         small_carve_out = vram <= 4 * _GIB and gtt >= max(8 * _GIB, 4 * vram)
@@ -76,7 +115,13 @@ class AmdSensors:
             temperature_c=scaled(self._sensor("temp1_input"), 1000),
             sm_clock_mhz=sm_hz and sm_hz // 1_000_000,
             mem_clock_mhz=mem_hz and mem_hz // 1_000_000,
+            hottest=self._thermometers.hottest(),
+            pcie_replays=None if self.unified else read_int(f"{self._device}/pcie_replay_count"),
         )
+
+    def link(self) -> Link | None:
+        levels = _CURRENT_LINK.findall(read_text(self._device / "pp_dpm_pcie"))
+        return link_of(levels[-1][0], int(levels[-1][1])) if levels else None
 
     def _memory(self, name: str) -> int | None:
         return read_int(f"{self._device}/mem_info_{name}")
@@ -90,7 +135,7 @@ class AmdSensors:
 
     def _top_clock_mhz(self, name: str) -> int | None:
         levels = re.findall(r"(\d{1,5})mhz", read_text(self._device / name).lower())
-        return max(map(int, levels), default=None)
+        return max(map(int, levels), default=0) or None
 
 
 class IntelSensors:
@@ -100,12 +145,16 @@ class IntelSensors:
         self.unified = device.name == _INTEL_INTEGRATED_ADDRESS
         self._root = root
         self._hwmon = _hwmon(device)
+        self._thermometers = _Thermometers(self._hwmon)
         self._energy: tuple[float, int] | None = None
         if i915 := next(device.glob("drm/card*/gt_act_freq_mhz"), None):
             self._clock, self._top_clock = i915, i915.with_name("gt_RP0_freq_mhz")
+            self._throttled = f"{i915.parent}/gt/gt0/throttle_reason_status"
+            self._reason = f"{i915.parent}/gt/gt0/throttle_reason_"
         else:
             xe = device / "tile0/gt0/freq0"
             self._clock, self._top_clock = xe / "act_freq", xe / "rp0_freq"
+            self._throttled, self._reason = f"{xe}/throttle/status", f"{xe}/throttle/reason_"
 
     def describe(self, card: Card) -> Card:
         return replace(card, max_sm_clock_mhz=read_int(self._top_clock))
@@ -117,10 +166,21 @@ class IntelSensors:
         return replace(
             gpu,
             power_w=self._power_w(),
-            power_limit_w=scaled(self._sensor("power{}_max"), 1e6),
+            power_limit_w=scaled(self._sensor("power{}_max") or self._sensor("power{}_cap"), 1e6),
             temperature_c=scaled(self._sensor("temp{}_input"), 1000),
             sm_clock_mhz=read_int(self._clock),
+            throttles=self._throttles(),
+            hottest=self._thermometers.hottest(),
         )
+
+    def link(self) -> Link | None:
+        return None  # An Arc's own files give the link inside it, which is always 1.0 x1.
+
+    def _throttles(self) -> tuple[Throttle, ...] | None:
+        if not (throttled := read_int(self._throttled)):
+            return None if throttled is None else ()
+        reasons = (each for name, each in _INTEL_THROTTLES.items() if read_int(self._reason + name))
+        return tuple(dict.fromkeys(reasons))
 
     def _sensor(self, pattern: str) -> int | None:
         """Channel 1 is the board and channel 2 the chip. A card may have either."""

@@ -10,8 +10,8 @@ from spilltop.probes.gpu.nvml.handle import Handle
 from spilltop.probes.gpu.nvml.processes import ProcessLister
 from spilltop.probes.gpu.nvml.steady import SteadyReadings
 from spilltop.probes.gpu.nvml.traffic import ByteCounters
+from spilltop.probes.gpu.pci import PciGpu, narrowest_link
 from spilltop.probes.readings.gpu import Card, Gpu, Link, Throttle
-from spilltop.probes.runtime.files import read_int
 
 SIMULATED_MARK = "simulated"
 """A stand-in for the library says so in its driver version."""
@@ -30,6 +30,7 @@ _BUSY_PERCENT, _BUSY_BYTES_PER_S = 10, 500e6
 _IDLE_PERIODS = 3
 _LOAD_STEP_PERCENT = 25  # after which clocks, power and link are all in doubt
 _RESCALED_THROUGHPUT_DRIVER = "565."
+_VGPU_GUEST = 2
 
 
 class Device:
@@ -39,9 +40,10 @@ class Device:
         self._instances = self._handle.instances()
         self._lister = ProcessLister(root)
         self.card = self._describe(index, driver_version)
-        counters = ByteCounters(self._handle.raw, self.card.slot_link)
+        counters = ByteCounters(self._handle.raw, self.card.slot_link or self.card.own_link)
         self.counters = counters if not self.card.unified and counters.poll() else None
         self.busy = False
+        self._is_vgpu = self._handle.get("VirtualizationMode") == _VGPU_GUEST
         self._gpu = Gpu(self.card)
         self._steady = SteadyReadings()
         self._idle_reads_left = 0
@@ -76,9 +78,8 @@ class Device:
         )
         pci = get("PciInfo")
         bus_id = f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else None
-        slot_link = (
-            None if unified else _link(get("MaxPcieLinkGeneration"), get("MaxPcieLinkWidth"))
-        )
+        on_bus = PciGpu((self._root / f"sys/bus/pci/devices/{bus_id}").resolve(), "nvidia", None)
+        own_link, slot_link = (None, None) if unified else self._best_links(on_bus)
         bus_bits, memory_mhz = get("MemoryBusWidth"), get("MaxClockInfo", pynvml.NVML_CLOCK_MEM)
         bandwidth = (bus_bits or 0) / 8 * (memory_mhz or 0) * 2e6  # two transfers a clock
         return Card(
@@ -90,20 +91,27 @@ class Device:
             compute_capability=get("CudaComputeCapability"),
             bandwidth_bytes_per_s=bandwidth or None,
             slot_link=slot_link,
-            own_link=slot_link and self._own_link(bus_id, slot_link),
+            own_link=own_link,
             default_power_limit_w=scaled(get("PowerManagementDefaultLimit") or None, 1000),
             max_sm_clock_mhz=get("MaxClockInfo", pynvml.NVML_CLOCK_SM) or None,
             max_mem_clock_mhz=memory_mhz or None,
             unified=unified,
             simulated=SIMULATED_MARK in (driver_version or ""),
             memory_bus_bits=bus_bits or None,
+            numa_node=on_bus.numa_node,
+            bar_bytes=None if unified else on_bus.bar_bytes,
         )
 
-    def _own_link(self, bus_id: str | None, slot_link: Link) -> Link | None:
-        # NVML's own "max" is no better than the slot, which hides a poor one.
-        width = read_int(self._root / f"sys/bus/pci/devices/{bus_id}/max_link_width")
-        generation = self._handle.get("GpuMaxPcieLinkGeneration") or slot_link.generation
-        return _link(generation, width) or _link(generation, slot_link.width)
+    def _best_links(self, on_bus: PciGpu) -> tuple[Link | None, Link | None]:
+        """The card's own and its slot's. NVML's "max" generation allows for the slot, but its
+        "max" width is the card's in any slot."""
+        get = self._handle.get
+        generation, width = get("MaxPcieLinkGeneration"), get("MaxPcieLinkWidth")
+        if listed := narrowest_link([on_bus.path], "max"):
+            width = listed.width
+        own = _link(get("GpuMaxPcieLinkGeneration") or generation, width)
+        ports = narrowest_link(on_bus.hops(self._root)[1:], "max")
+        return own, _link(generation, min(ports.width, width)) if ports and width else None
 
     def _with_memory(self, gpu: Gpu) -> Gpu:
         if self.card.unified:
@@ -153,7 +161,16 @@ class Device:
             mem_clock_mhz=steady("mem clock", lambda: get("ClockInfo", pynvml.NVML_CLOCK_MEM)),
             throttles=None if reasons is None else _throttles(reasons),
             processes=self._lister.read(self._instances or [self._handle], self.busy),
+            licensed=steady("licence", self._licensed) if self._is_vgpu else None,
         )
+
+    def _licensed(self) -> bool | None:
+        grid = self._handle.get("GridLicensableFeatures")
+        if not grid or not grid.isGridLicenseSupported:
+            return None
+        features = grid.gridLicensableFeatures[: grid.licensableFeaturesCount]
+        states = [feature.featureState for feature in features if feature.featureEnabled]
+        return any(states) if states else None
 
     def _temperature_c(self) -> float | None:
         calls = ("TemperatureV", "Temperature")

@@ -80,3 +80,17 @@ def test_only_an_integrated_gpu_has_the_bandwidth_of_the_ram():
     assert memory(name, ram=both, unified=True) == CardMemory("unified", 89.6e9, "ram-published")
     assert memory(name, ram=measured, unified=True) == CardMemory("unified", 60e9, "ram-measured")
     assert memory("Intel GPU ffff", ram=both).bytes_per_s is None
+
+
+@pytest.mark.parametrize(
+    ("pci_id", "vram_gib", "mhz", "gb_per_s"),
+    [
+        ("73ff", 8, 875, 224),
+        ("73ff", 8, 1000, 256),
+        ("73df", 12, 1124, 432),
+        ("744c", 24, 1249, 960),
+    ],
+)
+def test_a_radeons_memory_clock_and_size_tell_its_variant(pci_id, vram_gib, mhz, gb_per_s):
+    card = Card(0, "amd", f"AMD GPU {pci_id}", max_mem_clock_mhz=mhz)
+    assert card_memory(card, vram_gib << 30).bytes_per_s == gb_per_s * 1e9

@@ -11,7 +11,7 @@ from spilltop.probes.gpu import drm
 from spilltop.probes.gpu.backend import Interest
 from spilltop.probes.gpu.drm import DrmBackend, clients, sensors
 from spilltop.probes.gpu.jetson import JetsonBackend
-from spilltop.probes.readings.gpu import GpuProcess, Link
+from spilltop.probes.readings.gpu import GpuProcess, Link, Temperature
 from tests.support.sysfs import add_card, link_files, open_node, write
 
 GIB = 1 << 30
@@ -223,3 +223,68 @@ def test_junk_around_an_fdinfo_line_changes_nothing(junk, value, kibibytes):
     values = clients.parse_fdinfo(f"{junk}\ndrm-junk:{value}\ndrm-total-vram:\t{kibibytes} KiB\n")
     assert values["drm-total-vram"] == kibibytes * 1024
     assert min(values.values()) >= 0
+
+
+def test_the_sensor_nearest_to_its_own_limit_is_given(tmp_path):
+    files = {}
+    for n, (label, now, limit) in enumerate(
+        [("edge", 70, 100), ("junction", 96, 110), ("mem", 92, 95)], 1
+    ):
+        values = {"label": label, "input": now * 1000, "crit": limit * 1000}
+        files |= {f"hwmon/hwmon3/temp{n}_{name}": value for name, value in values.items()}
+    add_card(tmp_path, "amd", "amdgpu", RADEON | files | {"pcie_replay_count": 7})
+    gpu = only_gpu(DrmBackend(tmp_path))
+    assert (gpu.hottest, gpu.temperature_c, gpu.pcie_replays) == (Temperature("mem", 92, 95), 70, 7)
+
+
+@pytest.mark.parametrize("levels", ["0: 0Mhz *\n1: 0Mhz *", "S: 19Mhz *\n0: 615Mhz\n3: 1000Mhz"])
+def test_a_top_clock_that_cannot_be_true_is_unknown(tmp_path, levels):
+    add_card(tmp_path, "amd", "amdgpu", RADEON | {"pp_dpm_sclk": levels})
+    assert only_gpu(DrmBackend(tmp_path)).card.max_sm_clock_mhz is None
+
+
+def test_without_real_ports_a_radeon_gives_its_own_account_of_the_link(tmp_path):
+    levels = "0: 2.5GT/s, x1 81Mhz \n1: 8.0GT/s, x8 619Mhz *"
+    add_card(tmp_path, "amd", "amdgpu", RADEON | {"pp_dpm_pcie": levels})
+    add_card(tmp_path, "intel", "xe", link_files((1, 1)), "0000:05:00.0", node="renderD129")
+    radeon, arc = DrmBackend(tmp_path).read(SERVER).gpus
+    assert (radeon.link, radeon.card.slot_link, arc.link) == (Link(3, 8), None, None)
+
+
+def test_the_window_on_vram_is_the_largest_address_range(tmp_path):
+    ranges = [(0xD0000000, 0xDFFFFFFF), (0, 0), (0xE0000000, 0xE01FFFFF)]
+    text = "\n".join(f"{start:#018x} {end:#018x} {0x14220C:#018x}" for start, end in ranges)
+    add_card(tmp_path, "amd", "amdgpu", RADEON | {"resource": text, "numa_node": -1})
+    card = only_gpu(DrmBackend(tmp_path)).card
+    assert (card.bar_bytes, card.numa_node) == (256 << 20, None)
+
+
+def test_a_radeon_is_named_by_its_revision(tmp_path):
+    add_card(tmp_path, "amd", "amdgpu", RADEON | {"revision": "0xcc"})
+    names = "1.0.0\n744C,\tC8,\tAMD Radeon RX 7900 XTX\n744C,\tCC,\tAMD Radeon RX 7900 XT"
+    write(tmp_path, {"usr/share/libdrm/amdgpu.ids": names})
+    assert only_gpu(DrmBackend(tmp_path)).card.name == "AMD Radeon RX 7900 XT"
+
+
+def test_what_is_evicted_is_what_was_asked_for_and_is_not_resident(tmp_path):
+    add_card(tmp_path, "amd", "amdgpu", RADEON)
+    sizes = {"amd-requested-vram": 9, "drm-resident-vram": 7, "drm-resident-gtt": 3}
+    open_node(tmp_path, 42, 5, {k: f"{v} GiB" for k, v in sizes.items()} | {"amd-evicted-vram": 0})
+    assert only_gpu(DrmBackend(tmp_path)).processes[0].evicted_bytes == 2 * GIB
+
+
+@pytest.mark.parametrize(
+    ("driver", "files"),
+    [
+        ("xe", {f"tile0/gt0/freq0/throttle/{n}": 1 for n in ("status", "reason_thermal")}),
+        (
+            "i915",
+            {"drm/card0/gt_act_freq_mhz": 900}
+            | {f"drm/card0/gt/gt0/throttle_reason_{n}": 1 for n in ("status", "thermal")},
+        ),
+    ],
+)
+def test_an_arc_gives_its_throttling_and_its_power_cap(tmp_path, driver, files):
+    add_card(tmp_path, "intel", driver, files | {"hwmon/hwmon2/power1_cap": 190_000_000})
+    gpu = only_gpu(DrmBackend(tmp_path))
+    assert (gpu.throttles, gpu.power_limit_w) == (("thermal",), 190)

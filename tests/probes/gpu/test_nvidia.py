@@ -20,7 +20,7 @@ from spilltop.probes.runtime.background import Background
 from tests.support import nvml_stand_in as codes
 from tests.support.llama_server import wait_for
 from tests.support.nvml_stand_in import GIB, NvmlStandIn, SimulatedGpu
-from tests.support.sysfs import add_card, write
+from tests.support.sysfs import add_card, link_files, write
 
 IDLE, WORKING = Interest(), Interest(working=True)
 NO_PCIE = dict.fromkeys(["rx_counted", "tx_counted", "rx_kb", "tx_kb"])
@@ -84,10 +84,23 @@ def test_bandwidth_matches_the_published_figure_of_an_rtx_3090(read):
     assert card.bandwidth_bytes_per_s == pytest.approx(936e9, rel=0.001)
 
 
-def test_a_poor_slot_is_told_from_the_cards_own_link(read, tmp_path):
-    add_card(tmp_path, "nvidia", "nvidia", {"max_link_width": 16}, bus_id="000f:01:00.0")
-    card = read(SimulatedGpu(slot_link=(3, 4))).card
-    assert (card.slot_link, card.own_link) == (Link(3, 4), Link(4, 16))
+@pytest.mark.parametrize(("cpu_flags", "slot"), [("avx2", Link(3, 4)), ("avx2 hypervisor", None)])
+def test_the_slot_is_what_the_port_above_allows_unless_that_is_made_up(
+    read, tmp_path, cpu_flags, slot
+):
+    write(tmp_path, {"proc/cpuinfo": f"flags : {cpu_flags}"})
+    port = {"vendor": "0x8086"} | link_files((3, 4))
+    files = link_files((3, 4), (4, 16)) | {"numa_node": 1}
+    add_card(tmp_path, "nvidia", "nvidia", files, bus_id="000f:01:00.0", ports=[port])
+    card = read(SimulatedGpu(slot_generation=3)).card
+    assert (card.slot_link, card.own_link, card.numa_node) == (slot, Link(4, 16), 1)
+
+
+@pytest.mark.parametrize(
+    ("mode", "state", "licensed"), [(2, 0, False), (2, 1, True), (1, 0, None), (None, 0, None)]
+)
+def test_only_a_vgpu_has_a_licence(read, mode, state, licensed):
+    assert read(SimulatedGpu(raw={"virtualization": mode, "licensed": state})).licensed is licensed
 
 
 def test_traffic_is_right_although_the_counters_wrap_several_times(read):
