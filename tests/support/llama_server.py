@@ -79,7 +79,8 @@ class LlamaServer:
         """The server's own timings. `prompt` is text, token ids, or a number of random tokens."""
         prompt = random_prompt(prompt) if isinstance(prompt, int) else prompt
         body = {"prompt": prompt, "n_predict": predict, "ignore_eos": True, **options}
-        return self.client.post("/completion", json=body).raise_for_status().json()["timings"]
+        answer = self.client.post("/completion", json=body).raise_for_status().json()
+        return {"cache_n": None} | answer["timings"]  # old builds do not give it
 
     def stop(self):
         self.process.kill()
