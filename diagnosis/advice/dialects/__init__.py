@@ -9,4 +9,4 @@ from spilltop.probes.readings.sample import Server
 def dialect_of(server: Server, slots: int) -> Dialect:
     module = import_module(f"{__name__}.{server.launch.traits.dialect}")
     dialect: type[Dialect] = module.DIALECT
-    return dialect(server.launch, server.props.version, slots)
+    return dialect(server, slots)

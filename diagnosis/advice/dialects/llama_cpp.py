@@ -3,18 +3,18 @@
 from spilltop.diagnosis.advice.dialects.neutral import Dialect
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.advice.llama_flags import SHORT_NAMES
-from spilltop.diagnosis.advice.old_builds import for_build
+from spilltop.diagnosis.advice.old_builds import for_build, lacks, old_name
 
 
 class LlamaCpp(Dialect):
     def has(self, flag: str) -> bool:
-        return True
+        return not lacks(self.server, flag)
 
     def name(self, flag: str) -> str:
-        return SHORT_NAMES.get(flag, flag)
+        return SHORT_NAMES.get(flag) or old_name(self.server, flag)
 
     def adapt(self, fix: Fix) -> Fix | None:
-        return for_build(fix, self.version)
+        return for_build(fix, self.server)
 
     def rebuild(self, cmake_option: str) -> Fix:
         return Fix(f"rebuild llama.cpp with {cmake_option}, or use an official release")
@@ -24,7 +24,8 @@ class LlamaCpp(Dialect):
 
     def find_gpu(self) -> tuple[Fix, ...]:
         text = "restart it, once the GPU is listed when the server's user runs"
-        return (Fix(text, command="llama-server --list-devices"),)
+        program = "llama serve" if self.launch.program == "llama" else "llama-server"
+        return (Fix(text, command=f"{program} --list-devices"),)
 
 
 DIALECT = LlamaCpp

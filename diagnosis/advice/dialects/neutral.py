@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.advice.llama_flags import Flags
-from spilltop.probes.readings.sample import Launch
+from spilltop.probes.readings.sample import Launch, Server
 
 
 @dataclass(frozen=True)
@@ -20,32 +20,45 @@ class Spelling:
 
 @dataclass(frozen=True)
 class Dialect:
-    launch: Launch
-    version: str | None = None
+    server: Server
     slots: int = 1
 
     product: ClassVar[str] = "the server"
     names: ClassVar[Mapping[str, str]] = {}
     """Its own name for each of llama-server's flags that it has a counterpart of."""
+    phrases: ClassVar[Mapping[str, Mapping[str, str]]] = {}
+    """Whole settings, for the flags whose values it spells otherwise. It lacks any other value."""
+
+    @property
+    def launch(self) -> Launch:
+        return self.server.launch
 
     def has(self, flag: str) -> bool:
-        return flag in self.names
+        return flag in self.names or flag in self.phrases
+
+    def takes(self, flag: str, value: str) -> bool:
+        return self.has(flag) and (flag not in self.phrases or value in self.phrases[flag])
 
     def name(self, flag: str) -> str:
         return self.names.get(flag) or flag.lstrip("-").replace("-", " ")
 
     def adapt(self, fix: Fix) -> Fix | None:
         """The fix as far as this server needs it. None if it cannot be carried out here."""
+        if any(name.startswith("GGML_") for name in fix.env) and not self.launch.traits.runs_gguf:
+            return None
         # To set a switch is to remove its opposite.
         remove = tuple(name for name in fix.remove if name.replace("--no-", "--") not in fix.flags)
-        needs_ggml = any(name.startswith("GGML_") for name in fix.env)
-        if remove or (needs_ggml and not self.launch.traits.runs_gguf):
-            return None
-        return replace(fix, remove=()) if all(map(self.has, fix.flags)) else None
+        settable = all(self.takes(flag, str(value)) for flag, value in fix.flags.items())
+        return replace(fix, remove=remove) if settable and all(map(self.has, remove)) else None
 
     def spell(self, flags: Flags) -> Spelling:
-        pairs = ((self.name(flag), value) for flag, value in flags.items())
-        return Spelling(options=tuple(word for pair in pairs for word in pair if word))
+        settings = dict.fromkeys(self.setting(flag, value) for flag, value in flags.items())
+        return Spelling(options=tuple(word for words in settings for word in words if word))
+
+    def setting(self, flag: str, value: str) -> tuple[str, ...]:
+        if flag in self.phrases:
+            return tuple(self.phrases[flag][value].split())
+        return self.name(flag), value
 
     def where_to_set(self, spellings: Sequence[Spelling]) -> list[str]:
         """Nothing, if it is where the user starts the server."""

@@ -2,10 +2,12 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from spilltop.diagnosis.advice.dialects.neutral import Dialect, Spelling
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.advice.llama_flags import Flags
+from spilltop.diagnosis.advice.old_builds import for_build, lacks
 
 _NAMES = {
     "--cache-type-k": "OLLAMA_KV_CACHE_TYPE",
@@ -20,11 +22,55 @@ _NAMES = {
     "--top-k": "top_k",
     "--ubatch-size": "num_batch",
 }
+# From 0.30 the runner is a llama-server. It inherits the daemon's variables, and these count for
+# as long as Ollama passes no flag of its own in their place.
+RUNNER_NAMES = {
+    "--cache-ram": "LLAMA_ARG_CACHE_RAM",
+    "--cache-reuse": "LLAMA_ARG_CACHE_REUSE",
+    "--checkpoint-min-step": "LLAMA_ARG_CHECKPOINT_MIN_SPACING_NT",
+    "--cpu-moe": "LLAMA_ARG_CPU_MOE",
+    "--ctx-checkpoints": "LLAMA_ARG_CTX_CHECKPOINTS",
+    "--device": "LLAMA_ARG_DEVICE",
+    "--fit-target": "LLAMA_ARG_FIT_TARGET",
+    "--n-cpu-moe": "LLAMA_ARG_N_CPU_MOE",
+    "--numa": "LLAMA_ARG_NUMA",
+    "--spec-draft-n-max": "draft_num_predict",
+    "--split-mode": "LLAMA_ARG_SPLIT_MODE",
+    "--swa-full": "LLAMA_ARG_SWA_FULL",
+}
+_PLACING = ("--n-gpu-layers", "--n-cpu-moe")
+_DRAFTING = ("--model-draft", "--spec-type")
+# It gives these one slot, whatever OLLAMA_NUM_PARALLEL says. Each begins a family's names.
+_ONE_SLOT = ("lfm2", "mllama", "nemotron_h", "qwen35", "qwen3next", "qwen3vl")
 
 
 class Ollama(Dialect):
     product = "Ollama"
-    names = _NAMES
+    names = _NAMES | RUNNER_NAMES
+
+    def has(self, flag: str) -> bool:
+        if flag == "--parallel" and (model := self.server.model):
+            return not model.architecture.startswith(_ONE_SLOT)
+        if flag in RUNNER_NAMES:
+            return self.launch.is_llama_server and not lacks(self.server, flag)
+        return flag in _NAMES
+
+    def adapt(self, fix: Fix) -> Fix | None:
+        flags, remove = dict(fix.flags), fix.remove
+        if "--ubatch-size" in flags and self.launch.flags.keys().isdisjoint(_PLACING):
+            # It places the weights anew at each load, around the larger batch.
+            flags = {name: value for name, value in flags.items() if name not in _PLACING}
+        if flags.get("--spec-type") == "none" or set(remove) & set(_DRAFTING):
+            flags = {name: value for name, value in flags.items() if name not in _DRAFTING}
+            flags["--spec-draft-n-max"] = 0
+            remove = tuple(name for name in remove if name not in _DRAFTING)
+        adapted = super().adapt(replace(fix, flags=flags, remove=remove))
+        if adapted is None or for_build(adapted, self.server) is None:
+            return None
+        gone = [self.name(flag) for flag in adapted.remove]
+        if not all(map(str.isupper, gone)):  # a request's option, which may be anywhere
+            return None
+        return replace(adapted, remove=(), env={**dict.fromkeys(gone), **adapted.env})
 
     def spell(self, flags: Flags) -> Spelling:
         values = dict(flags)
@@ -37,7 +83,7 @@ class Ollama(Dialect):
             values["--flash-attn"] = "1"  # without it, Ollama ignores the cache type
         if "--ubatch-size" in flags:  # it has one batch size, which acts as this one
             values.pop("--batch-size", None)
-        settings = {_NAMES[name]: value for name, value in values.items()}
+        settings = {self.names[name]: value or "1" for name, value in values.items()}
         return Spelling(
             env={name: value for name, value in settings.items() if name.isupper()},
             options=tuple(f"{name}={value}" for name, value in settings.items() if name.islower()),
@@ -49,6 +95,8 @@ class Ollama(Dialect):
         places = [self._home_of_variables()] if env else []
         if "OLLAMA_CONTEXT_LENGTH" in env:
             places.append("a client's or a Modelfile's num_ctx overrides it")
+        if any(name.startswith("LLAMA_ARG_") for name in env):
+            places.append("LLAMA_ARG_ variables apply to every model")
         if names := " and ".join(dict.fromkeys(options)):
             places.append(f"set {names} in the request's options, or as a Modelfile's PARAMETER")
         return places

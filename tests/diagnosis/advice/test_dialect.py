@@ -3,8 +3,11 @@ import pytest
 from spilltop.diagnosis.advice import wording
 from spilltop.diagnosis.advice.dialects import dialect_of
 from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.llama_flags import ADVISED
 from spilltop.probes.readings.api import Api, Props
+from spilltop.probes.readings.model import Model
 from spilltop.probes.readings.sample import Launch, Server
+from spilltop.probes.servers import KINDS
 
 SMALLER_CONTEXT = Fix("fits every layer", {"--ctx-size": 16384})
 EXPERTS_ON_CPU = Fix("keeps the rest on the GPU", {"--n-cpu-moe": 12})
@@ -146,3 +149,64 @@ def test_any_variable_of_ollamas_comes_with_its_place():
     assert advice.words.startswith("unset CUDA_VISIBLE_DEVICES, which shows the GPU (")
     assert "systemctl edit ollama" in advice.words
     assert advice.env == {"CUDA_VISIBLE_DEVICES": None}
+
+
+@pytest.mark.parametrize("flags", [{"--new-flag": 1}, {"--split-mode": "new"}])
+def test_a_setting_that_no_real_build_is_started_with_fails_the_tests(flags):
+    with pytest.raises(UserWarning, match="ADVISED"):
+        advice_for([Fix("", flags)], Launch("llama.cpp"))
+
+
+@pytest.mark.parametrize("kind", sorted({kind.name for kind in KINDS}))
+@pytest.mark.parametrize("program", ["", "llama-server"])
+def test_every_dialect_spells_or_refuses_every_setting(kind, program):
+    for flag, values in ADVISED.items():
+        fixes = [Fix("helps", {flag: value}) for value in values] + [Fix("helps", remove=(flag,))]
+        for fix in fixes:
+            words = advice_for([fix, NO_FLAG], Launch(kind, program=program)).words
+            assert words == NO_FLAG.text or words.find(" helps") > 0
+
+
+DRAFTING = {"--model-draft": "d.gguf", "--spec-type": "draft-simple"}
+
+
+@pytest.mark.parametrize(
+    ("fix", "version", "given", "words"),
+    [
+        (Fix("", {"--split-mode": "tensor"}), "b8224", {}, "no setting of this server changes it"),
+        (Fix("", {"--spec-draft-n-max": 2}), "b8224", {}, "--draft-max 2"),
+        (Fix("", {"--load-mode": "none"}), "b9222", {}, "--no-mmap"),
+        (Fix("", {"--load-mode": "mmap"}), "b9222", {"--no-mmap": ""}, "remove --no-mmap"),
+        (Fix("", {"--load-mode": "mmap"}), "b9222", {}, "no setting of this server changes it"),
+        (Fix("", {"--spec-type": "none"}), None, DRAFTING, "remove --model-draft and --spec-type"),
+        (Fix("", remove=("--model-draft",)), None, DRAFTING,
+         "remove --model-draft and --spec-type"),
+        (Fix("", {"--spec-type": "ngram-mod"}), None, {"--spec-type": "draft-mtp"},
+         "--spec-type ngram-mod (remove --spec-type draft-mtp)"),
+    ],
+)  # fmt: skip
+def test_a_fix_suits_the_build_and_what_it_runs_with(fix, version, given, words):
+    assert advice_for([fix], Launch("llama.cpp", flags=given), version=version).words == words
+
+
+@pytest.mark.parametrize(
+    ("fix", "words"),
+    [
+        (Fix("", {"--cache-ram": 512, "--swa-full": ""}),
+         "LLAMA_ARG_CACHE_RAM=512 LLAMA_ARG_SWA_FULL=1"),
+        (Fix("", {"--fit-target": 256}), "LLAMA_ARG_FIT_TARGET=256"),
+        (Fix("", {"--ubatch-size": 2048, "--n-cpu-moe": 9, "--n-gpu-layers": 99}),
+         "num_batch=2048"),
+        (Fix("", remove=("--n-cpu-moe",)), "unset LLAMA_ARG_N_CPU_MOE"),
+        (Fix("", remove=("--model-draft",)), "draft_num_predict=0"),
+    ],
+)  # fmt: skip
+def test_ollamas_llama_server_inherits_variables(fix, words):
+    advice = advice_for([fix], Launch("ollama", program="llama-server"))
+    assert advice.words.partition(" (")[0] == words
+
+
+@pytest.mark.parametrize(("architecture", "advised"), [("qwen3", True), ("qwen35moe", False)])
+def test_ollama_is_given_slots_only_for_a_model_that_it_gives_them_to(architecture, advised):
+    dialect = dialect_of(Server(Launch("ollama"), model=Model(architecture=architecture)), 1)
+    assert bool(wording.advise([Fix("", {"--parallel": 2})], dialect).env) == advised

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from spilltop.diagnosis.advice.fix import Fix
-from spilltop.diagnosis.advice.old_builds import for_build
+from spilltop.diagnosis.advice.old_builds import experts_on_cpu
 from spilltop.probes.readings.api import Props
 from spilltop.probes.readings.gpu import GpuProcess, Link
 from spilltop.probes.readings.log import Load, LoggedRequest
@@ -213,8 +212,7 @@ def test_an_old_build_gets_flags_that_it_knows():
 
 @pytest.mark.parametrize("layers", [1, 10, 23, 61])
 def test_an_old_builds_pattern_moves_the_same_experts(layers):
-    fix = for_build(Fix("", {"--n-cpu-moe": layers}), "b5649")
-    pattern = fix.flags["--override-tensor"].removesuffix("=CPU")
+    pattern = experts_on_cpu(layers).removesuffix("=CPU")
     moved = [n for n in range(120) if re.search(pattern, f"blk.{n}.ffn_up_exps.weight")]
     assert moved == list(range(layers))
 
