@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,11 +11,13 @@ from typing import NoReturn
 from spilltop import __version__
 from spilltop.diagnosis.text import plain
 from spilltop.errors import UsageError
+from spilltop.relay import discard_output
 
 # Only the chosen command's module is imported, which keeps start-up quick.
 COMMANDS = {
     "watch": "print one line a second",
     "check": "observe for a while, then print the diagnosis",
+    "history": "list earlier runs, and what changed between them",
     "demo": "play a bundled recording",
     "replay": "play a recording or an nvidia-smi dmon log",
     "fit": "say what fits in memory, before loading",
@@ -45,8 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has gone, as after `| head`. Without this, the flush at exit fails again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # The reader has gone, as after `| head`.
+        discard_output()
         return 0
 
 

@@ -5,30 +5,43 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from spilltop.alerts import Alerts
 from spilltop.diagnosis.engine import Diagnosis
+from spilltop.diagnosis.finding_ids import FINDING_IDS
 from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.hotspots.demand import pids_to_sample
-from spilltop.diagnosis.rules import RULES
-from spilltop.diagnosis.runs.oom_kills import OOM_KILLED
 from spilltop.errors import UsageError
+from spilltop.history.keeper import Keeper
 from spilltop.probes.discovery import target
 from spilltop.probes.discovery.endpoint import Endpoint, parse_url
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.sampler import Sampler
 from spilltop.probes.saved.recording import Recorder, RecordingError
 from spilltop.relay import on_own_thread
+from spilltop.waiting import WaitingSampler, is_not_up_yet
 
-FINDING_IDS = sorted([OOM_KILLED, *(rule.id for rule in RULES)])
 SHORTEST_INTERVAL_S, LONGEST_INTERVAL_S = 0.1, 60
+
+_Closable = TypeVar("_Closable", Recorder, Keeper, Alerts)
 
 
 class Observer:
-    def __init__(self, sampler: Sampler, ignored: list[str], recorder: Recorder | None) -> None:
+    def __init__(
+        self,
+        sampler: Sampler | WaitingSampler,
+        ignored: list[str],
+        recorder: Recorder | None,
+        history: Keeper | None,
+        alerts: Alerts,
+    ) -> None:
         self._sampler, self._ignored, self._recorder = sampler, ignored, recorder
+        self._history, self._alerts = history, alerts
         self._shows_hotspots = False
 
     def frames(self) -> Iterator[Frame]:
@@ -39,19 +52,28 @@ class Observer:
         self, on_sample: Callable[[Sample], None] | None = None
     ) -> Iterator[Frame]:
         diagnosis = Diagnosis(self._ignored)
-        for sample in self._sampler.samples():
+        for sample in map(self._completed, self._sampler.samples()):
             if self._recorder:
-                sample = replace(sample, sources=(*sample.sources, self._recorder.status()))
                 self._recorder.write(sample)
             if on_sample:
                 on_sample(sample)
             frame = diagnosis.update(sample)
+            if self._history:
+                self._history.note(sample, frame)
+            self._alerts.note(frame)
             everyone = {server.pid for server in frame.servers}
             self._sampler.want_samples(everyone if self._shows_hotspots else pids_to_sample(frame))
             yield frame
 
     def show_hotspots(self, shown: bool) -> None:
         self._shows_hotspots = shown
+
+    def _completed(self, sample: Sample) -> Sample:
+        """With each server's past, and with how spilltop's own outputs are doing."""
+        outputs = (self._recorder, self._history, *self._alerts.channels)
+        statuses = (output.status() for output in outputs if output)
+        sample = replace(sample, sources=(*sample.sources, *statuses))
+        return self._history.with_past(sample) if self._history else sample
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,6 +96,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--record", type=Path, metavar="FILE", help="write a recording to a new file"
     )
+    parser.add_argument(
+        "--notify", action="store_true", help="on a warning, ring the bell and notify the desktop"
+    )
+    parser.add_argument(
+        "--on-finding",
+        type=_command,
+        metavar="COMMAND",
+        help="run this in a shell for each warning, with the finding as JSON on its input",
+    )
+    parser.add_argument(
+        "--no-history", action="store_true", help="neither remember runs nor compare with them"
+    )
     add_ignore(parser)
 
 
@@ -89,20 +123,34 @@ def add_ignore(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def observe(args: argparse.Namespace) -> Iterator[Observer]:
+def observe(args: argparse.Namespace, *, once: bool = False) -> Iterator[Observer]:
+    """To look `once` is not to wait for a URL to answer, and only to read the history."""
     key = _key(args.api_key)
     if args.log:
         _check_readable(args.log)
+
+    def start(chosen: target.Target) -> Sampler:
+        return Sampler(chosen, args.interval, key, args.log)
+
     with ExitStack() as cleanup:
+
+        def kept(thing: _Closable) -> _Closable:
+            return cleanup.enter_context(closing(thing))
+
         try:
-            chosen = _target(args.pid, args.url, key)
-            recorder = (
-                cleanup.enter_context(closing(Recorder(args.record))) if args.record else None
-            )
+            chosen = _target(args.pid, args.url, key, waits=not once)
+            recorder = kept(Recorder(args.record)) if args.record else None
         except (target.TargetError, RecordingError) as error:
             raise UsageError(str(error)) from None
-        sampler = cleanup.enter_context(closing(Sampler(chosen, args.interval, key, args.log)))
-        yield Observer(sampler, args.ignore, recorder)
+        history = None if args.no_history else kept(Keeper(writes=not once))
+        alerts = kept(Alerts(args.notify, args.on_finding))
+        if isinstance(chosen, target.TargetError):
+            find = partial(target.by_url, args.url, key)
+            sampler: Sampler | WaitingSampler = WaitingSampler(find, start, args.interval, chosen)
+        else:
+            sampler = start(chosen)
+        cleanup.callback(sampler.close)
+        yield Observer(sampler, args.ignore, recorder, history, alerts)
 
 
 def seconds(least: float, most: float) -> Callable[[str], float]:
@@ -118,10 +166,24 @@ def seconds(least: float, most: float) -> Callable[[str], float]:
     return parse
 
 
-def _target(pid: int | None, url: Endpoint | None, key: str | None) -> target.Target:
+def _target(
+    pid: int | None, url: Endpoint | None, key: str | None, *, waits: bool
+) -> target.Target | target.TargetError:
+    """Or why there is none yet. An answer from something else is a mistake, not worth a wait."""
     if pid:
         return target.by_pid(pid)
-    return target.by_url(url, key) if url else target.Target()
+    try:
+        return target.by_url(url, key) if url else target.Target()
+    except target.TargetError as error:
+        if waits and is_not_up_yet(error):
+            return error
+        raise
+
+
+def _command(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the command is empty")
+    return text
 
 
 def _key(given: str | None) -> str | None:

@@ -3,33 +3,41 @@
 One that is raised inside `threading` can leave a lock held, and the exit then hangs or fails.
 """
 
+import os
+import sys
 import threading
 from collections.abc import Iterator
-from queue import SimpleQueue  # written in C, and so safe to interrupt
+from contextlib import suppress
+from queue import Empty, SimpleQueue  # written in C, and so safe to interrupt
 from typing import TypeVar
 
 T = TypeVar("T")
 
+BACKLOG = 60
+
 
 def on_own_thread(items: Iterator[T]) -> Iterator[T]:
-    """Each item is made when it is asked for, so none pile up behind a slow reader."""
-    asked: SimpleQueue[None] = SimpleQueue()
+    """Items are made whether or not they are taken. A reader that lags misses the oldest."""
     made: SimpleQueue[T | Exception] = SimpleQueue()
 
     def make() -> None:
         try:
             while True:
-                asked.get()
                 made.put(next(items))
+                if made.qsize() > BACKLOG:
+                    with suppress(Empty):
+                        made.get_nowait()
         except Exception as ending:
             made.put(ending)
 
     threading.Thread(target=make, name="frames", daemon=True).start()
-    while True:
-        asked.put(None)
-        item = made.get()
-        if isinstance(item, StopIteration):
-            return
+    while not isinstance(item := made.get(), StopIteration):
         if isinstance(item, Exception):
             raise item
         yield item
+
+
+def discard_output() -> None:
+    """Otherwise the flush at exit fails on a closed pipe, and waits for ever on a full one."""
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())

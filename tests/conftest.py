@@ -19,6 +19,14 @@ def private_folders(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def history_file(tmp_path_factory, monkeypatch):
+    """Each test has a history of its own, so that none is slower than another was before."""
+    state = tmp_path_factory.getbasetemp() / "states" / os.urandom(8).hex()
+    monkeypatch.setenv("XDG_STATE_HOME", str(state))
+    return state / "spilltop" / "history.sqlite"
+
+
+@pytest.fixture(autouse=True)
 def failing_rules_are_fatal(monkeypatch):
     """Here, and in every spilltop that a test starts."""
     monkeypatch.setenv("PYTHONWARNINGS", f"error:{FAILED}")

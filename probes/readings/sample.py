@@ -10,6 +10,7 @@ from spilltop.probes.readings.kinds import Kind as Kind
 from spilltop.probes.readings.kinds import Traits, traits_of
 from spilltop.probes.readings.log import Load, Log
 from spilltop.probes.readings.model import Image, MappedRange, Model
+from spilltop.probes.readings.past import PastRun
 from spilltop.probes.readings.profile import Profile
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Cgroup, Cores, Host, MemoryLimit, Process
@@ -58,6 +59,8 @@ class Server(Struct, frozen=True):
     profile: Profile | None = None
     native_profile: Profile | None = None
     """Of the llama.cpp inside a Python server, whose Python frames look alike in every phase."""
+    past: tuple[PastRun, ...] | None = None
+    """Earlier runs on this hardware, newest first. None where no history is kept."""
 
     @property
     def state(self) -> ApiState | None:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with observe.observe(args) as observer:
+    with observe.observe(args, once=True) as observer:
         if sys.stderr.isatty():
             print(f"observing for {args.duration_s:g} s; send a prompt now\n", file=sys.stderr)
         frame = summary.sum_up(_for(args.duration_s - args.interval / 2, observer.frames()))

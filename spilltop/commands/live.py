@@ -3,7 +3,7 @@
 import argparse
 
 from spilltop import observe, screen
-from spilltop.output import lines
+from spilltop.commands import watch
 from spilltop.probes.saved.recording import RewindBuffer
 
 
@@ -18,5 +18,5 @@ def run(args: argparse.Namespace) -> int:
             frames = observer.frames_on_this_thread(rewind.add)
             screen.show(frames, rewind=rewind, on_hotspots=observer.show_hotspots)
         else:
-            lines.print_frames(observer.frames(), as_json=False)
+            watch.print_frames(observer.frames(), as_json=False, recording=bool(args.record))
     return 0

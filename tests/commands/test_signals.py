@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -27,10 +28,20 @@ def test_the_main_thread_runs_no_probe_and_takes_no_lock_while_it_observes(spawn
     assert not [path for path in entered if "probes" in path.parts or path.name == "threading.py"]
 
 
-def test_an_item_is_made_only_when_it_is_wanted():
-    source = iter(range(5))
-    relayed = on_own_thread(source)
-    assert [next(relayed), next(relayed), next(source), *relayed] == [0, 1, 2, 3, 4]
+def test_items_are_made_behind_a_reader_that_lags_and_only_the_latest_wait_for_it():
+    taken, all_made = threading.Event(), threading.Event()
+
+    def source():
+        yield 0
+        taken.wait()
+        yield from range(1, 1000)
+        all_made.set()
+
+    relayed = on_own_thread(source())
+    assert next(relayed) == 0
+    taken.set()
+    assert all_made.wait(30)
+    assert list(relayed) == list(range(940, 1000))
 
 
 def test_a_failure_reaches_the_reader():

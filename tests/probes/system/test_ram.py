@@ -175,7 +175,7 @@ def test_root_leaves_nothing_in_a_users_home(cache_home, monkeypatch):
     cache_home.mkdir()
     if os.geteuid() == 0:
         os.chown(cache_home, 1000, 1000)
-    monkeypatch.setattr("spilltop.probes.system.ram.cache.is_root", lambda: True)
+    monkeypatch.setattr("spilltop.probes.runtime.folders.is_root", lambda: True)
     Cache("Ryzen").save(MEASURED)
     assert not list(cache_home.iterdir())
 

@@ -1,0 +1,1 @@
+"""What a run leaves to be remembered, and how it compares with those that are."""

@@ -1,0 +1,79 @@
+"""Remembered runs as a user reads them. Encoded as JSON, a ListedRun is a public contract."""
+
+import statistics
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from spilltop.diagnosis.history.changes import Change, changes
+from spilltop.diagnosis.history.timings import typical_speed
+from spilltop.probes.readings.past import PastRun, Timing
+
+
+class ListedRun(Struct, frozen=True):
+    id: str
+    """The server's, which all of its runs share."""
+    kind: str
+    model: str
+    quant: str | None
+    hardware: str
+    version: str | None
+    driver_version: str | None
+    flags: dict[str, str]
+    gpu_layers: int | None
+    began_time: float
+    ended_time: float
+    decode_tokens_per_s: float | None
+    depth_tokens: int | None
+    """Typical of the requests that give the decode speed."""
+    prefill_tokens_per_s: float | None
+    findings: tuple[str, ...]
+    changed: dict[str, tuple[str | None, str | None]]
+    """Before and after, against the same server's run before."""
+
+    @property
+    def changes_in_words(self) -> str:
+        return ", ".join(str(Change(name, *values)) for name, values in self.changed.items())
+
+
+def listed(runs: Iterable[PastRun]) -> list[ListedRun]:
+    """Oldest first."""
+    latest: dict[str, PastRun] = {}
+    rows = []
+    for run in sorted(runs, key=lambda run: run.began_time):
+        rows.append(_row(run, latest.get(run.server_id, run)))
+        latest[run.server_id] = run
+    return rows
+
+
+def _row(run: PastRun, before: PastRun) -> ListedRun:
+    subjects = (
+        Change("model", before.model, run.model),
+        Change("quant", before.quant, run.quant),
+        Change("hardware", before.hardware, run.hardware),
+    )
+    changed = [c for c in subjects if c.before and c.after and c.before != c.after]
+    changed += changes(before.setup, run.setup)
+    depths = [timing.depth_tokens for timing in run.decode]
+    return ListedRun(
+        id=run.server_id,
+        kind=run.kind,
+        model=run.model,
+        quant=run.quant,
+        hardware=run.hardware,
+        version=run.setup.version,
+        driver_version=run.setup.driver,
+        flags=run.setup.flags,
+        gpu_layers=run.setup.gpu_layers,
+        began_time=run.began_time,
+        ended_time=run.ended_time,
+        decode_tokens_per_s=_speed(run.decode) or run.last_decode_tokens_per_s,
+        depth_tokens=statistics.median_low(depths) if depths else None,
+        prefill_tokens_per_s=_speed(run.prefill) or run.last_prefill_tokens_per_s,
+        findings=run.findings,
+        changed={name: (old, new) for name, old, new in changed},
+    )
+
+
+def _speed(timings: tuple[Timing, ...]) -> float | None:
+    return round(typical_speed(timings), 2) if timings else None

@@ -1,0 +1,96 @@
+"""Sums a run up, and picks the earlier runs that are worth comparing it with."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from spilltop.diagnosis.frame import ServerFrame
+from spilltop.diagnosis.history.changes import changes, setup_of
+from spilltop.diagnosis.history.timings import thinned, timings_of
+from spilltop.diagnosis.runs.naming import model_name
+from spilltop.probes.readings.past import PastRun
+from spilltop.probes.readings.sample import Sample, Server
+
+COMPARED_SETUPS = 4
+
+
+def summary_of(sample: Sample, server: Server, frame: ServerFrame) -> PastRun:
+    """The run as this one moment shows it, but for its findings."""
+    model, quant, weight_bytes = model_of(server)
+    return PastRun(
+        server_id=frame.id,
+        kind=frame.kind,
+        model=model,
+        hardware=_hardware(sample, server),
+        began_time=round(sample.wall_time, 3),
+        ended_time=round(sample.wall_time, 3),
+        pid=server.launch.pid,
+        started_at=server.launch.started_at,
+        quant=quant,
+        weight_bytes=weight_bytes,
+        cpu_weight_bytes=frame.placement.cpu_weight_bytes if frame.placement else None,
+        setup=setup_of(server, sample.survey.gpus, frame.backend, frame.placement),
+        decode=tuple(timings_of(frame.requests, "decode")),
+        prefill=tuple(timings_of(frame.requests, "prefill")),
+        last_decode_tokens_per_s=frame.recent_tokens_per_s.get("decode"),
+        last_prefill_tokens_per_s=frame.recent_tokens_per_s.get("prefill"),
+    )
+
+
+def merged(old: PastRun, new: PastRun) -> PastRun:
+    """Two accounts of one run: from two moments, or from two monitors."""
+    return replace(
+        new,
+        began_time=min(old.began_time, new.began_time),
+        ended_time=max(old.ended_time, new.ended_time),
+        decode=thinned(old.decode, new.decode),
+        prefill=thinned(old.prefill, new.prefill),
+        last_decode_tokens_per_s=new.last_decode_tokens_per_s or old.last_decode_tokens_per_s,
+        last_prefill_tokens_per_s=new.last_prefill_tokens_per_s or old.last_prefill_tokens_per_s,
+        findings=tuple(dict.fromkeys(old.findings + new.findings)),
+    )
+
+
+def model_of(server: Server) -> tuple[str, str | None, int | None]:
+    """Its name, quant and size: models of several sizes can share the first two."""
+    name, model = model_name(server) or "", server.model
+    if model is None:
+        return name, None, None
+    return name, model.quant, sum(tensor.size_bytes for tensor in model.tensors) or None
+
+
+def model_in(run: PastRun) -> tuple[str, str | None, int | None]:
+    return run.model, run.quant, run.weight_bytes
+
+
+def worth_comparing(run: PastRun, earlier: Iterable[PastRun]) -> tuple[PastRun, ...]:
+    """The server's run before, then the first and last timed runs of the model's latest set-ups."""
+    newest_first = sorted(earlier, key=lambda old: -old.ended_time)
+    timed = (old for old in newest_first if old.decode or old.prefill)
+    setups = by_setup(old for old in timed if model_in(old) == model_in(run))[:COMPARED_SETUPS]
+    chosen = [old for runs in setups for old in runs[:2] + runs[2:][-1:]]
+    others = (old for old in newest_first if not is_process(old, run.pid, run.started_at))
+    before = next((old for old in others if old.server_id == run.server_id), None)
+    return tuple(old for old in newest_first if old is before or old in chosen)
+
+
+def by_setup(runs: Iterable[PastRun]) -> list[list[PastRun]]:
+    groups: list[list[PastRun]] = []
+    for run in runs:
+        if group := next((g for g in groups if not changes(g[0].setup, run.setup)), None):
+            group.append(run)
+        else:
+            groups.append([run])
+    return groups
+
+
+def is_process(run: PastRun, pid: int | None, started_at: float) -> bool:
+    return pid is not None and (run.pid, run.started_at) == (pid, started_at)
+
+
+def _hardware(sample: Sample, server: Server) -> str:
+    if sample.host is None:
+        return server.address or ""
+    cpu = sample.host.processor
+    cards = (f"{gpu.card.name}{' (simulated)' * gpu.card.simulated}" for gpu in sample.survey.gpus)
+    return ", ".join([f"{cpu.name} ({cpu.logical_cpus} CPUs)", *sorted(cards)])

@@ -1,0 +1,166 @@
+"""The same model, on the same hardware and at a like depth, was clearly faster."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from spilltop.diagnosis.advice.dialects.neutral import Dialect
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.frame.phase import WorkPhase
+from spilltop.diagnosis.history.changes import changed_flags, changed_variables, changes, setup_of
+from spilltop.diagnosis.history.summary import by_setup, model_in, model_of
+from spilltop.diagnosis.history.timings import counterparts, timings_of, typical_speed
+from spilltop.diagnosis.rules import cpu, gpu, memory, rules_in
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.workload import lasted_s
+from spilltop.diagnosis.text import counted, duration, speed
+from spilltop.probes.readings.past import PastRun, Setup, Timing
+
+SLOWER_SHARE = 0.75
+# It takes more where nothing has changed, or where drafting makes the speed depend on the text.
+FAR_SLOWER_SHARE = 0.6
+JUDGED_REQUESTS = 3
+ENOUGH_S = 3.0  # of fewer requests than that
+DAY_S = 24 * 3600
+ACCEPTED_AFTER_S = 7 * DAY_S  # a set-up that is kept for this long was chosen for other reasons
+CHANGES_IN_TITLE = 2
+PHASES: tuple[WorkPhase, ...] = ("decode", "prefill")
+
+
+class Pairing(NamedTuple):
+    """The latest requests, and their counterparts under one earlier set-up."""
+
+    phase: WorkPhase
+    run: PastRun
+    now: list[Timing]
+    before: list[Timing]
+    shares: list[float]
+    """Each request's speed, over that of its own counterparts."""
+
+    def is_slower(self, setup: Setup) -> bool:
+        drafted = any(timing.drafted for timing in self.now + self.before)
+        steady = changes(self.run.setup, setup) and not drafted
+        if max(self.shares) > (SLOWER_SHARE if steady else FAR_SLOWER_SHARE):
+            return False
+        speeds = sorted(timing.tokens_per_s for timing in self.before)
+        return typical_speed(self.now) < speeds[len(speeds) // 4]  # else it was often this slow
+
+
+def judge(case: Case) -> Answer:
+    if not case.server.past:
+        return None
+    model = model_of(case.server)
+    setups = by_setup(run for run in case.server.past if model_in(run) == model)
+    if not setups:
+        return None
+    pairings = [pairing for phase in PHASES for pairing in _pairings(case, phase, setups)]
+    if not pairings:
+        return CannotTell("no request so far is like one of an earlier run")
+    setup = setup_of(
+        case.server, case.survey.gpus, case.footprint.backend, case.footprint.placement
+    )
+    slower = [pairing for pairing in pairings if pairing.is_slower(setup)]
+    if not slower:
+        return CLEAR
+    against_one = [pairing for pairing in slower if pairing.run is slower[0].run]
+    return _firing(case, against_one, setup, setups)
+
+
+def _pairings(case: Case, phase: WorkPhase, setups: list[list[PastRun]]) -> Iterator[Pairing]:
+    latest = list(islice(timings_of(reversed(case.requests), phase), JUDGED_REQUESTS))
+    # The first prefill after a load also reads the weights in and compiles kernels.
+    if len(latest) < (2 if phase == "prefill" else 1):
+        return
+    for runs in setups:
+        remembered = (t for run in runs for t in (run.decode if phase == "decode" else run.prefill))
+        earlier = [t for t in remembered if t.start_time + t.seconds / 2 < latest[-1].start_time]
+        like = {t: found for t in latest if (found := counterparts(t, earlier, phase))}
+        now, before = list(like), list({old for found in like.values() for old in found})
+        if _is_enough(now) and _is_enough(before):
+            shares = [t.tokens_per_s / typical_speed(found) for t, found in like.items()]
+            yield Pairing(phase, runs[0], now, before, shares)
+
+
+def _is_enough(timings: Sequence[Timing]) -> bool:
+    return len(timings) >= JUDGED_REQUESTS or sum(t.seconds for t in timings) >= ENOUGH_S
+
+
+def _firing(case: Case, slower: list[Pairing], setup: Setup, setups: list[list[PastRun]]) -> Firing:
+    first = slower[0]
+    time = first.now[0].start_time
+    changed = list(map(str, changes(first.run.setup, setup)))
+    since = ", ".join(changed[:CHANGES_IN_TITLE]) + " and more" * (len(changed) > CHANGES_IN_TITLE)
+    loss = 1 - statistics.median(first.shares)
+    alike = (run for runs in setups for run in runs if not changes(run.setup, setup))
+    accepted = changed and any(time - run.began_time > ACCEPTED_AFTER_S for run in alike)
+    return Firing(
+        "info" if accepted else "warning",
+        f"{first.phase.capitalize()} is {loss:.0%} slower than before"
+        + (f": {since}" if changed else ", with the same set-up"),
+        (
+            *(_speeds(pairing, time) for pairing in slower),
+            f"changed since: {', '.join(changed)}"
+            if changed
+            else "the build, driver, flags and placement are as they were",
+        ),
+        tuple(_fixes(first, setup, case.dialect)),
+        _lost_time_share(case, slower),
+    )
+
+
+def _lost_time_share(case: Case, slower: list[Pairing]) -> float:
+    """Of the requests that were judged. A slow prefill costs little beside a long reply."""
+    judged = [pair for pairing in slower for pair in zip(pairing.now, pairing.shares, strict=True)]
+    tasks = {timing.task for timing, _ in judged}
+    total_s = sum(lasted_s(request) for request in case.requests if request.task in tasks)
+    lost_s = sum(timing.seconds * (1 - share) for timing, share in judged)
+    return round(lost_s / max(total_s, lost_s), 2)
+
+
+def _speeds(pairing: Pairing, time: float) -> str:
+    def side(timings: list[Timing]) -> str:
+        depth = statistics.median_low(timing.depth_tokens for timing in timings)
+        requests = counted(len(timings), "request")
+        return f"{speed(typical_speed(timings))} tok/s ({requests}, {depth:,} deep)"
+
+    age_s = time - max(timing.start_time for timing in pairing.before)
+    age = duration(age_s) if age_s < 2 * DAY_S else f"{age_s / DAY_S:.0f} days"
+    return f"{pairing.phase}: {side(pairing.now)}; {age} earlier, {side(pairing.before)}"
+
+
+def _fixes(pairing: Pairing, now: Setup, dialect: Dialect) -> Iterator[Fix]:
+    old = pairing.run.setup
+    flags, variables = changed_flags(old, now), changed_variables(old, now)
+    env = {change.name: change.before for change in variables}
+    changed = {change.name for change in changes(old, now)}
+    was = typical_speed(pairing.before)
+    text = f"restores the settings that gave {speed(was)} tok/s"
+    # With another build or driver too, the old settings need not bring the old speed back.
+    foreseen = pairing.phase == "decode" and not changed & {"build", "driver"}
+    predicted = round(was, 1) if foreseen else None
+    undo = Fix(
+        text,
+        flags={name: before for name, before, _ in flags if before is not None},
+        remove=tuple(name for name, before, _ in flags if before is None),
+        env=env,
+        predicted_tokens_per_s=predicted,
+    )
+    if flags or env:
+        yield undo if dialect.adapt(undo) else Fix(step="undo the changed settings", env=env)
+    if "build" in changed:
+        yield Fix(f"go back to build {old.version}")
+    if "driver" in changed:
+        yield Fix(f"go back to driver {old.driver}")
+    if not (flags or env or changed & {"build", "driver"}):
+        yield Fix("see what else now uses the GPU, the CPU or memory, and whether they run hot")
+
+
+_CAUSES = (rule.id for rule in rules_in(memory, gpu, cpu) if rule.id != "ram-tight")
+RULE = Rule(
+    "slower-than-before",
+    "SLOWER",
+    judge,
+    symptom_of=(*_CAUSES, "speculation-loss", "small-batch"),
+)

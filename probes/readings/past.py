@@ -1,0 +1,59 @@
+"""What is remembered of a server's earlier runs. The history store keeps these same types."""
+
+from msgspec import Struct
+
+
+class Timing(Struct, frozen=True, array_like=True):
+    """One phase of one request that had the server to itself."""
+
+    task: int
+    start_time: float
+    depth_tokens: int
+    """The context in use halfway through."""
+    tokens: int
+    tokens_per_s: float
+    drafted: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.tokens / self.tokens_per_s
+
+
+class Setup(Struct, frozen=True):
+    """All that can differ between two runs of one model on one machine."""
+
+    version: str | None = None
+    driver: str | None = None
+    backend: str | None = None
+    flags: dict[str, str] = {}
+    environment: dict[str, str] | None = None
+    gpu_layers: int | None = None
+    cpu_expert_layers: int | None = None
+    allowed_cpus: int | None = None
+
+
+class PastRun(Struct, frozen=True):
+    """One process of a server, with one model."""
+
+    server_id: str
+    kind: str
+    model: str
+    hardware: str
+    """The CPU and the GPUs by name, or the address of a server on another machine."""
+    began_time: float
+    ended_time: float
+    """When it was first and last seen."""
+    pid: int | None = None
+    started_at: float = 0.0
+    quant: str | None = None
+    weight_bytes: int | None = None
+    cpu_weight_bytes: int | None = None
+    setup: Setup = Setup()
+    decode: tuple[Timing, ...] = ()
+    prefill: tuple[Timing, ...] = ()
+    """A few for each depth, oldest first."""
+    last_decode_tokens_per_s: float | None = None
+    last_prefill_tokens_per_s: float | None = None
+    """At whatever depth: some servers report no single requests."""
+    findings: tuple[str, ...] = ()
+    """The ids of its warnings."""

@@ -1,0 +1,90 @@
+"""Lists the runs that are remembered."""
+
+import argparse
+import json
+import re
+import time
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime, timedelta
+
+import msgspec
+
+from spilltop.diagnosis.history.listing import ListedRun
+from spilltop.diagnosis.text import duration, plain, speed
+from spilltop.errors import UsageError
+from spilltop.history import StoreError, list_runs
+
+_UNIT_S = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
+_DAYS_AGO = {"today": 0, "yesterday": 1}
+_AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([a-z]+)(?: ago)?")
+_HEADER = ("began", "lasted", "model", "decode", "depth", "prefill", "warnings", "changed")
+_ALIGNMENT = "<><>>><<"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="one run a line")
+    parser.add_argument(
+        "--since",
+        type=_moment,
+        default=float("-inf"),
+        metavar="WHEN",
+        help="such as 2h, 7d, yesterday, 2026-03-01 or '2026-03-01 14:00'",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        remembered = list_runs()
+    except StoreError as error:
+        raise UsageError(str(error)) from None
+    runs = [run for run in remembered if run.ended_time >= args.since]
+    if args.json:
+        for run in runs:
+            print(json.dumps(msgspec.to_builtins(run), separators=(",", ":")))
+    elif runs:
+        print("\n".join(_table(runs)))
+    elif remembered:
+        print("No run since then.")
+    else:
+        print("No run is remembered yet: the live screen, `watch` and `export` keep them.")
+    return 0
+
+
+def _table(runs: Sequence[ListedRun]) -> Iterator[str]:
+    rows = [_HEADER, *map(_cells, runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, _ALIGNMENT, widths, strict=True)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()
+
+
+def _cells(run: ListedRun) -> tuple[str, ...]:
+    def rate(tokens_per_s: float | None) -> str:
+        return f"{speed(tokens_per_s)} tok/s" if tokens_per_s else "-"
+
+    cells = (
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(run.began_time)),
+        duration(run.ended_time - run.began_time),
+        f"{run.model} {run.quant or ''}".rstrip(),
+        rate(run.decode_tokens_per_s),
+        "-" if run.depth_tokens is None else f"{run.depth_tokens:,}",
+        rate(run.prefill_tokens_per_s),
+        ",".join(run.findings) or "-",
+        run.changes_in_words or "-",
+    )
+    return tuple(map(plain, cells))
+
+
+def _moment(text: str) -> float:
+    words = text.strip().lower()
+    if age := _AGE.fullmatch(words):
+        for unit, seconds in _UNIT_S.items():
+            if unit.startswith(age[2]):
+                return time.time() - float(age[1]) * seconds
+    if words in _DAYS_AGO:
+        words = str(date.today() - timedelta(_DAYS_AGO[words]))
+    try:
+        return datetime.fromisoformat(words.upper().replace("Z", "+00:00")).timestamp()
+    except (ValueError, OverflowError):
+        message = f"'{text}' is not a time such as 2h, 7d, yesterday or 2026-03-01"
+        raise argparse.ArgumentTypeError(message) from None

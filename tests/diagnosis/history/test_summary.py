@@ -1,0 +1,21 @@
+from msgspec.structs import replace
+
+from spilltop.diagnosis.history.summary import merged, worth_comparing
+from spilltop.probes.readings.past import Timing
+from tests.support.past import past_run
+
+
+def test_a_long_run_keeps_a_few_requests_of_each_depth():
+    run = past_run(speed=None)
+    for task in range(500):
+        timing = Timing(task, float(task), 30_000 if task == 250 else 100, 50, 20.0)
+        run = merged(run, replace(run, decode=(timing,)))
+    assert [timing.task for timing in run.decode] == [0, 1, 2, 3, 250, 496, 497, 498, 499]
+
+
+def test_many_reloads_do_not_push_out_the_set_up_before():
+    fast = past_run(0)
+    reloads = [past_run(n, flags={"--threads": "1"}) for n in range(1, 50)]
+    other = past_run(60, model="other", server_id="llama.cpp-2")
+    chosen = worth_comparing(past_run(70), [fast, *reloads, other])
+    assert chosen == (reloads[-1], reloads[-2], reloads[0], fast)
