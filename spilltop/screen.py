@@ -7,7 +7,9 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.frame import Frame
+from spilltop.probes.readings.sample import Sample
 from spilltop.probes.saved.recording import RecordingError, RewindBuffer
 
 
@@ -28,9 +30,28 @@ def show(
         frames,
         banner=banner,
         save_recording=partial(_save, ".jsonl.gz", rewind.save) if rewind else None,
-        save_report=lambda frame: _save(".md", partial(_write_report, frame)),
+        save_report=_save_report,
         on_hotspots=on_hotspots,
     )
+
+
+def play(
+    read: Callable[[], Iterator[Sample]],
+    new_diagnosis: Callable[[], Diagnosis],
+    banner: str,
+    speed: float,
+) -> None:
+    """Each call of `read` must give the same Samples from the first, also two calls at once."""
+    from spilltop.tui import app
+    from spilltop.tui.playback.player import Player
+    from spilltop.tui.playback.saved_file import SavedFile
+
+    player = Player(SavedFile(read, new_diagnosis), speed)
+    app.show(player, banner=banner, save_report=_save_report)
+
+
+def _save_report(frame: Frame) -> str:
+    return _save(".md", partial(_write_report, frame))
 
 
 def _write_report(frame: Frame, path: Path) -> None:

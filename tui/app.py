@@ -16,9 +16,11 @@ from spilltop.diagnosis.frame import Frame
 from spilltop.tui.drawing.canvas import Canvas
 from spilltop.tui.drawing.charset import speaks_unicode
 from spilltop.tui.driver import Terminal, write
-from spilltop.tui.panels.footer import LIVE, PAUSED, QUIT, SAVE, SERVERS, VIEWS
+from spilltop.tui.panels.footer import LIVE, PAUSED, QUIT, REPLAY, SAVE, SERVERS, VIEWS
 from spilltop.tui.playback.feed import Feed
+from spilltop.tui.playback.player import Player
 from spilltop.tui.playback.redraw import worth_drawing
+from spilltop.tui.playback.scene import Position
 from spilltop.tui.playback.viewer import Viewer
 from spilltop.tui.screens.base import Captions, MonitorScreen
 from spilltop.tui.screens.dmon import DmonScreen
@@ -46,8 +48,9 @@ _EXIT_PATIENCE_S = 2
 _EVIDENCE = "The evidence for the verdict, and what could not be checked."
 _FINDINGS = "Findings, with their times. Enter opens one and j jumps to its moment."
 _TABLES = "CPU hotspots, the dmon table, requests, sources."
-_PAUSE = "Pause or go live. Sampling goes on meanwhile."
-_REWIND = "Rewind through the last hour, ten times as fast with shift."
+_PAUSE = "Pause or go on. Sampling does not stop meanwhile."
+_REWIND = "Step through the last hour, or a replay: ten times as far with shift."
+_LEAP = "Leap by five minutes, or by a tenth of a replay. Home and end go all the way."
 _JUMP = "Jump to the previous or the next finding."
 _ZOOM = "Zoom the timeline out or in."
 _SERVER = "Show the next server, and stay on it."
@@ -56,7 +59,7 @@ _ESCAPE = "Close a view. From the overview, go live and follow the busy server."
 
 
 def show(
-    frames: Iterator[Frame],
+    frames: Iterator[Frame] | Player,
     *,
     banner: str = "",
     save_recording: Callable[[], str] | None = None,
@@ -104,6 +107,8 @@ class Monitor(App[BaseException], inherit_bindings=False):
         Binding("right", "scrub(1)", tooltip=_REWIND),
         Binding("shift+left", "scrub(-10)"),
         Binding("shift+right", "scrub(10)"),
+        Binding("<", "leap(-1)", tooltip=_LEAP),
+        Binding(">", "leap(1)", tooltip=_LEAP),
         Binding("[", "jump(-1)", tooltip=_JUMP),
         Binding("]", "jump(1)", tooltip=_JUMP),
         Binding("-", "zoom(1)", "zoom", key_display="-+", tooltip=_ZOOM, group=LIVE),
@@ -123,24 +128,33 @@ class Monitor(App[BaseException], inherit_bindings=False):
         Binding("left", "scrub(-1)", "scrub", key_display="←→", group=PAUSED),
         Binding("-", "zoom(1)", "zoom", key_display="-+", group=PAUSED),
         Binding("[", "jump(-1)", "finding", key_display="[]", group=PAUSED),
+        # And in a replay.
+        Binding("left", "scrub(-1)", "seek", key_display="←→<>", group=REPLAY),
+        Binding("[", "jump(-1)", "finding", key_display="[]", group=REPLAY),
+        Binding("p", "toggle_pause", "pause", group=REPLAY),
     ]
 
     def __init__(
         self,
-        frames: Iterator[Frame],
+        frames: Iterator[Frame] | Player,
         banner: str = "",
         save_recording: Callable[[], str] | None = None,
         save_report: Callable[[Frame], str] | None = None,
         on_hotspots: Callable[[bool], None] | None = None,
     ) -> None:
         super().__init__(driver_class=Terminal, ansi_color=True)
-        self.viewer = Viewer()
         self.canvas = Canvas(unicode=speaks_unicode(), colour=not self.no_color)
-        self._feed = Feed(frames, self.viewer.receive, self._draw_news)
+        if isinstance(frames, Player):  # it keeps its Frames itself
+            self.viewer: Viewer = frames
+            self._feed = Feed(frames.frames(), lambda _: None, self._draw_news)
+        else:
+            self.viewer = Viewer()
+            self._feed = Feed(frames, self.viewer.receive, self._draw_news)
         self._captions = Captions(banner)
         self._save_recording, self._save_report = save_recording, save_report
         self._on_hotspots, self._hotspots_shown = on_hotspots, False
         self._drawn: Frame | None = None
+        self._drawn_position: Position | None = None
 
     @property
     def view(self) -> MonitorScreen:
@@ -186,10 +200,12 @@ class Monitor(App[BaseException], inherit_bindings=False):
     def action_scrub(self, columns: int) -> None:
         self.viewer.scrub(columns)
 
+    def action_leap(self, direction: int) -> None:
+        self.viewer.leap(direction)
+
     def action_jump(self, direction: int) -> None:
-        if episode := self.viewer.next_episode(direction):
-            self.viewer.jump_to(episode)
-            self.action_overview()
+        self.viewer.jump(direction)
+        self.action_overview()
 
     def action_zoom(self, steps_out: int) -> None:
         self.viewer.zoom(steps_out)
@@ -214,7 +230,7 @@ class Monitor(App[BaseException], inherit_bindings=False):
 
     def draw(self) -> None:
         self._captions.status = self._feed.status()
-        self._drawn = self._feed.latest
+        self._drawn, self._drawn_position = self._feed.latest, self.viewer.position()
         width, height = self.size
         with self.viewer.lock:
             rows = self.view.rows(self._captions, width, height)
@@ -228,6 +244,9 @@ class Monitor(App[BaseException], inherit_bindings=False):
             frame = self._feed.latest
             if self._feed.failure:
                 self.exit(self._feed.failure)
+            elif position := self.viewer.position():
+                if position != self._drawn_position or frame is not self._drawn:
+                    self.draw()
             elif self._feed.status() != self._captions.status or (
                 frame and (self.view.DRAWS_EVERY_FRAME or worth_drawing(frame, self._drawn))
             ):

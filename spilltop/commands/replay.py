@@ -1,21 +1,18 @@
 """Plays a recording or an `nvidia-smi dmon` log through the same diagnosis as a live run."""
 
 import argparse
-import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from spilltop import observe, screen
 from spilltop.diagnosis.engine import Diagnosis
-from spilltop.diagnosis.frame import Frame
 from spilltop.errors import UsageError
 from spilltop.output import lines, markdown, summary
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.saved.dmon import DmonError, read_dmon
 from spilltop.probes.saved.recording import RecordingError, is_recording, read_recording
-
-LONGEST_PAUSE_S = 2.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +49,7 @@ def play(path: Path, banner: str, args: argparse.Namespace) -> int:
     elif args.json or not screen.has_terminal():
         lines.print_frames(frames, as_json=args.json)
     else:
-        screen.show(_paced(frames, args.speed), banner)
+        screen.play(partial(_samples, path), partial(Diagnosis, args.ignore), banner, args.speed)
     return 0
 
 
@@ -61,14 +58,6 @@ def _samples(path: Path) -> Iterator[Sample]:
         yield from read_recording(path) if is_recording(path) else read_dmon(path)
     except (RecordingError, DmonError) as error:
         raise UsageError(str(error)) from None
-
-
-def _paced(frames: Iterator[Frame], speed: float) -> Iterator[Frame]:
-    elapsed_s = 0.0
-    for frame in frames:
-        time.sleep(min(max(frame.elapsed_s - elapsed_s, 0), LONGEST_PAUSE_S) / speed)
-        elapsed_s = frame.elapsed_s
-        yield frame
 
 
 def _speed(text: str) -> float:

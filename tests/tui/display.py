@@ -12,10 +12,10 @@ class Display:
 
     open = []  # noqa: RUF012
 
-    def __init__(self, *frames, size=(120, 40), **options):
+    def __init__(self, *frames, size=(120, 40), player=None, **options):
         self.feed = SimpleQueue()
         """Frames put here take the way of real ones. None ends them."""
-        self.app = Monitor(iter(self.feed.get, None), **options)
+        self.app = Monitor(player or iter(self.feed.get, None), **options)
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         started = self._loop.create_future()
@@ -59,8 +59,11 @@ class Display:
         return self.run(self.pilot.resize_terminal(width, height))
 
     def wait_for(self, text):
+        return self.wait_until(lambda: text in self.text)
+
+    def wait_until(self, condition):
         async def shown():
-            while text not in self.text:
+            while not condition():
                 await asyncio.sleep(0.01)
 
         return self.run(asyncio.wait_for(shown(), 30))

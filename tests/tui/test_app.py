@@ -18,8 +18,8 @@ def test_the_footer_names_the_keys_of_the_moment():
 
 
 def test_the_help_lists_the_keys():
-    keys = [line[:11].strip() for line in Display(frame()).press("?").lines()[3:14]]
-    assert keys == ["enter", "f", "h d r s", "p", "← →", "[ ]", "- +", "tab", "w m", "esc", "q"]
+    keys = [line[:11].strip() for line in Display(frame()).press("?").lines()[3:15]]
+    assert "|".join(keys) == "enter|f|h d r s|p|← →|< >|[ ]|- +|tab|w m|esc|q"
 
 
 def test_the_caller_hears_when_the_hotspots_are_shown_and_left():

@@ -41,7 +41,12 @@ def _tags(scene: Scene, banner: str, status: str) -> list[Span]:
     tags = []
     if any(gpu.simulated for gpu in scene.frame.gpus):
         tags.append((" SIMULATED GPU ", f"reverse {WARNING}"))
-    if scene.paused and scene.history.latest:
+    if position := scene.position:
+        status = "ENDED" if position.state == "ended" else ""
+        if position.state in ("paused", "seeking"):
+            moment = f" {clock(scene.frame.time)}" if position.state == "paused" else ""
+            tags.append((f" {position.state.upper()}{moment} ", badge(ACCENT)))
+    elif scene.paused and scene.history.latest:
         behind_s = second_of(scene.history.latest) - scene.second
         behind = f" -{duration(behind_s)}" if behind_s > 0 else ""
         tags.append((f" PAUSED {clock(scene.frame.time)}{behind} ", badge(ACCENT)))

@@ -1,11 +1,22 @@
 """What a panel draws from: one moment, one of its servers, and the history around it."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from spilltop.diagnosis.frame import Frame, ServerFrame
 from spilltop.diagnosis.frame.finding import Finding, Verdict
 from spilltop.diagnosis.frame.machine import GpuFrame
 from spilltop.tui.playback.history import History
+
+
+class Position(NamedTuple):
+    """Where a replay stands in its file."""
+
+    state: Literal["playing", "paused", "seeking", "ended"]
+    second: int
+    length_s: int
+    measured: bool
+    """Until it is, the file is at least that long."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,8 @@ class Scene:
     paused: bool
     column_s: int
     """The time that one column of a graph spans."""
+    position: Position | None = None
+    """None on the live screen."""
 
     @property
     def verdict(self) -> Verdict:

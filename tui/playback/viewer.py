@@ -6,10 +6,11 @@ from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.frame.phase import WORKING
 from spilltop.diagnosis.runs.episodes import Episode
 from spilltop.tui.playback.history import History
-from spilltop.tui.playback.scene import Scene
+from spilltop.tui.playback.scene import Position, Scene
 from spilltop.tui.playback.series import second_of
 
 ZOOMS_S = (1, 2, 5, 10, 30, 60, 120)
+LEAP_S = 300
 REST_BEFORE_SWITCH_S = 5
 """A server keeps the screen through a pause this long, such as that between two requests."""
 
@@ -48,15 +49,19 @@ class Viewer:
             end_second=self._end_second if paused else second_of(frame),
             paused=paused,
             column_s=self._column_s,
+            position=self.position(),
         )
+
+    def position(self) -> Position | None:
+        return None
 
     def toggle_pause(self) -> None:
         if self._paused:
-            self.go_live()
+            self.go_to_newest()
         elif latest := self.history.latest:
             self._go_to(second_of(latest))
 
-    def go_live(self) -> None:
+    def go_to_newest(self) -> None:
         self._paused = None
 
     def follow(self) -> None:
@@ -71,19 +76,21 @@ class Viewer:
         if scene := self.scene():
             self._go_to(scene.second + columns * self._column_s)
 
+    def leap(self, direction: int) -> None:
+        if scene := self.scene():
+            self._go_to(scene.second + direction * LEAP_S)
+
     def zoom(self, steps_out: int) -> None:
         place = ZOOMS_S.index(self._column_s) + steps_out
         self._column_s = ZOOMS_S[min(max(place, 0), len(ZOOMS_S) - 1)]
 
-    def next_episode(self, direction: int) -> Episode | None:
-        """The nearest that was raised after the moment shown, or with -1 before it."""
-        scene = self.scene()
-        if scene is None:
-            return None
-        for episode in self.history.episodes[::-direction]:
-            if (round(episode.raised_elapsed_s) - scene.second) * direction > 0:
-                return episode
-        return None
+    def jump(self, direction: int) -> None:
+        """To the nearest finding that was raised after the moment shown, or with -1 before it."""
+        if scene := self.scene():
+            for episode in self.history.episodes[::-direction]:
+                if (round(episode.raised_elapsed_s) - scene.second) * direction > 0:
+                    self.jump_to(episode)
+                    return
 
     def jump_to(self, episode: Episode) -> None:
         self._go_to(round(episode.raised_elapsed_s))

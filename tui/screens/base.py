@@ -65,7 +65,7 @@ class MonitorScreen(Screen[None], inherit_bindings=False):
         if captions.notice:
             bottom = wrap([MARGIN], (captions.notice, f"{STRONG} {ACCENT}"), width - 1, 3)
         elif height >= _FOOTER_FROM_HEIGHT:
-            bottom = [footer(self._shown_bindings, scene.paused, len(scene.frame.servers), width)]
+            bottom = [footer(self._shown_bindings, scene, width)]
         room = height - len(top) - len(bottom)
         middle = verdict_panel(scene, width, *self.verdict_heights(width, room))
         if room - len(middle) > 1:

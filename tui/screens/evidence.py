@@ -13,7 +13,7 @@ from spilltop.tui.drawing.canvas import Canvas
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import MARGIN, Row, rule, wrap
 from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
-from spilltop.tui.panels.footer import PAUSED
+from spilltop.tui.panels.footer import PAUSED, REPLAY
 from spilltop.tui.playback.scene import Scene
 from spilltop.tui.playback.viewer import Viewer
 from spilltop.tui.screens.page import Page, PageScreen
@@ -50,7 +50,7 @@ class FindingScreen(PageScreen):
         Binding("enter", "app.back"),
         Binding("j", "jump", "jump there"),
     ]
-    UNHINTED = (PAUSED,)
+    UNHINTED = (PAUSED, REPLAY)
 
     def __init__(self, viewer: Viewer, canvas: Canvas, episode: Episode) -> None:
         super().__init__(viewer, canvas)

@@ -9,7 +9,7 @@ from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import Row, blank, table
 from spilltop.tui.drawing.styles import FAINT, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
-from spilltop.tui.panels.footer import PAUSED
+from spilltop.tui.panels.footer import PAUSED, REPLAY
 from spilltop.tui.playback.scene import Scene
 from spilltop.tui.screens.evidence import FindingScreen
 from spilltop.tui.screens.page import Page, PageScreen
@@ -20,7 +20,7 @@ class FindingsScreen(PageScreen):
         Binding("enter", "open", "detail"),
         Binding("j", "jump", "jump there"),
     ]
-    UNHINTED = (PAUSED,)
+    UNHINTED = (PAUSED, REPLAY)
 
     _selected: Episode | None = None
     """Until the user moves, the newest is selected, whichever that is."""

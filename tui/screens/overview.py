@@ -31,14 +31,14 @@ class OverviewScreen(MonitorScreen):
         Binding("?", "app.toggle_view('help')", "help"),
         Binding("space", "app.toggle_pause"),
         Binding("home", "oldest"),
-        Binding("end", "live"),
+        Binding("end", "newest"),
     ]
 
     def action_oldest(self) -> None:
         self.viewer.go_to_oldest()
 
-    def action_live(self) -> None:
-        self.viewer.go_live()
+    def action_newest(self) -> None:
+        self.viewer.go_to_newest()
 
     def verdict_heights(self, width: int, room: int) -> tuple[int, int]:
         """Narrow panes need more."""
