@@ -49,6 +49,7 @@ class Keeper:
         """The ended ones first. It is replaced whole, as is a summary, for the thread reads it."""
         self._alive: tuple[_Process, ...] = ()
         self._error: str | None = None
+        self._is_guest = False
         self._busy_since: float | None = None
         self._wanted, self._closed = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="history", daemon=True)
@@ -81,6 +82,9 @@ class Keeper:
             return SourceStatus("history", "failed", error, remedy)
         if since is not None and time.monotonic() - since > HUNG_AFTER_S:
             return SourceStatus("history", "stale", f"{self._store.name} does not answer")
+        if self._writes and self._is_guest:
+            detail = f"only read, as {self._store.name} is in another user's folder"
+            return SourceStatus("history", "denied", detail, "under sudo -H, root keeps its own")
         return SourceStatus("history", "ok", self._store.name)
 
     def close(self) -> None:
@@ -119,7 +123,8 @@ class Keeper:
             try:
                 if not last_round:
                     self._read_pasts()
-                if self._writes:
+                self._is_guest = self._store.is_another_users()
+                if self._writes and not self._is_guest:
                     self._write(last_round)
             except StoreError as error:
                 self._error = str(error)
@@ -137,6 +142,10 @@ class Keeper:
             if run.past is None:
                 summary = run.summary
                 stored = self._store.read(summary.hardware, RUNS_SEARCHED)
+                # The run that this one replaces may not have been written yet.
+                for old in self._runs:
+                    if old is not run and old.summary.hardware == summary.hardware:
+                        stored[old.key] = merged(stored.get(old.key, old.summary), old.summary)
                 beside = set(self._alive) - {(summary.pid, summary.started_at)}
                 earlier = (r for r in stored.values() if not any(is_process(r, *p) for p in beside))
                 past = worth_comparing(summary, earlier)

@@ -57,6 +57,10 @@ class Store:
         self.name = as_text(self.path)
         self._known_sound = False
 
+    def is_another_users(self) -> bool:
+        with self._failing_to("read"):
+            return is_another_users(self.path)
+
     def check(self) -> None:
         if not self._known_sound:
             self.read(latest=0)

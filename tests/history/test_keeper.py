@@ -1,3 +1,4 @@
+import os
 import threading
 from contextlib import closing
 
@@ -100,3 +101,22 @@ def test_a_disk_that_hangs_holds_up_neither_the_tick_nor_the_exit(monkeypatch):
         show(keeper, Served().serve())
         wait_for(lambda: keeper.status().state == "stale", "the status")
     freed.set()
+
+
+def test_a_run_that_was_never_written_is_still_the_next_ones_past():
+    later = Served(days=1)
+    with closing(Keeper(writes=False)) as keeper:
+        show(keeper, Served({"--threads": "8"}).serve())
+        show(keeper, later)
+        (past,) = wait_for(lambda: keeper.with_past(later.samples[-1]).servers[0].past, "the past")
+    assert (past.setup.flags["--threads"], len(past.decode)) == ("8", 3)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
+def test_under_sudo_with_the_users_home_it_says_that_it_only_reads(history_file):
+    (state := history_file.parents[1]).mkdir(parents=True)
+    os.chown(state, 60101, 60101)
+    with closing(Keeper(writes=True)) as keeper:
+        show(keeper, Served().serve())
+        wait_for(lambda: keeper.status().state == "denied", "the status")
+    assert list(state.iterdir()) == []
