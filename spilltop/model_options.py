@@ -10,30 +10,38 @@ from spilltop.diagnosis.memory.shape import Shape, shape_of
 from spilltop.errors import UsageError
 from spilltop.probes.gguf import GgufError, read_model
 
+ValuedFlags = dict[tuple[str, ...], tuple[tuple[str, str, str], str]]
+"""By its spellings: a value's name, pattern and description, and the flag's help."""
+Switches = dict[tuple[str, ...], str]
+
+MODEL_HELP = "a GGUF file, or any of its shards"
+
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(?:([MGT])(?:i?B)?)?", re.IGNORECASE)
 _UNIT_BYTES = {"M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
-_COUNT = ("N", r"[0-9]{1,9}", "a whole number")
+COUNT = ("N", r"[0-9]{1,9}", "a whole number")
 _POSITIVE = ("N", r"[1-9][0-9]{0,8}", "a whole number above 0")
-_CACHE_TYPE = ("TYPE", "|".join(CACHE_TYPE_BYTES), f"one of {', '.join(CACHE_TYPE_BYTES)}")
-_VALUED_FLAGS = {
-    ("--ctx-size", "-c"): (_COUNT, "context over all slots (default: the trained one)"),
+CACHE_TYPE = ("TYPE", "|".join(CACHE_TYPE_BYTES), f"one of {', '.join(CACHE_TYPE_BYTES)}")
+LAYERS = ("N", r"-[12]|[0-9]{1,9}|all|auto", "a number, all or auto")
+_ADDED_UP = ("--override-tensor", "--spec-type")
+_VALUED_FLAGS: ValuedFlags = {
+    ("--ctx-size", "-c"): (COUNT, "context over all slots (default: the trained one)"),
     ("--parallel", "-np"): (("N", r"-1|[1-9][0-9]{0,3}", "a number of slots"), "slots"),
     ("--n-gpu-layers", "-ngl", "--gpu-layers"): (
-        ("N", r"-[12]|[0-9]{1,9}|all|auto", "a number, all or auto"),
+        LAYERS,
         "layers on the GPU (default: all)",
     ),
-    ("--n-cpu-moe", "-ncmoe"): (_COUNT, "layers whose experts stay on the CPU"),
+    ("--n-cpu-moe", "-ncmoe"): (COUNT, "layers whose experts stay on the CPU"),
     ("--tensor-split", "-ts"): (
         ("N,N", r"[0-9.]{1,9}([,/][0-9.]{1,9})*", "a list of shares"),
         "each GPU's share of the layers",
     ),
     ("--batch-size", "-b"): (_POSITIVE, "batch"),
     ("--ubatch-size", "-ub"): (_POSITIVE, "micro-batch"),
-    ("--cache-type-k", "-ctk"): (_CACHE_TYPE, "type of the K cache"),
-    ("--cache-type-v", "-ctv"): (_CACHE_TYPE, "type of the V cache"),
+    ("--cache-type-k", "-ctk"): (CACHE_TYPE, "type of the K cache"),
+    ("--cache-type-v", "-ctv"): (CACHE_TYPE, "type of the V cache"),
 }
-_SWITCHES = {
+_SWITCHES: Switches = {
     ("--cpu-moe", "-cmoe"): "keep all experts on the CPU",
     ("--kv-unified", "-kvu"): "let the slots share one pool of context",
     ("--no-kv-offload", "-nkvo"): "keep the KV cache in RAM",
@@ -42,21 +50,32 @@ _SWITCHES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", type=Path, help="a GGUF file, or any of its shards"
-    )
+    parser.add_argument("model", metavar="MODEL", type=Path, help=MODEL_HELP)
+    add_options(parser)
+
+
+def add_options(
+    parser: argparse.ArgumentParser,
+    valued: ValuedFlags | None = None,
+    switches: Switches | None = None,
+) -> list[str]:
+    """With these flags besides the shared ones. Returns every spelling of them all."""
+    valued, switches = _VALUED_FLAGS | (valued or {}), _SWITCHES | (switches or {})
     parser.add_argument(
         "--vram",
         type=_sizes,
         metavar="SIZE",
-        help="plan for this much: 24GiB, 24GiB,12GiB for two GPUs, 0 for none "
+        help="plan for this much: 24 or 24GiB, 24,12 for two GPUs, 0 for none "
         "(default: what is free now)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     group = parser.add_argument_group("llama.cpp's own flags")
-    for names, ((metavar, pattern, expected), summary) in _VALUED_FLAGS.items():
+    for names, ((metavar, pattern, expected), summary) in valued.items():
         check = partial(_matching, pattern, expected)
-        group.add_argument(*names, dest=names[0], metavar=metavar, type=check, help=summary)
+        action = "append" if names[0] in _ADDED_UP else "store"
+        group.add_argument(
+            *names, dest=names[0], action=action, metavar=metavar, type=check, help=summary
+        )
     group.add_argument(
         "--flash-attn",
         "-fa",
@@ -65,19 +84,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         const="on",
         choices=("on", "off", "auto"),
     )
-    for names, summary in _SWITCHES.items():
+    for names, summary in switches.items():
         group.add_argument(*names, dest=names[0], action="store_const", const="", help=summary)
+    listed = [name for spellings in (*valued, *switches) for name in spellings]
+    return ["--vram", "--json", "--flash-attn", "-fa", *listed]
 
 
 def flags_of(args: argparse.Namespace) -> dict[str, str]:
     """llama.cpp's own flags among the arguments, by their long names."""
-    return {k: v for k, v in vars(args).items() if k.startswith("--") and v is not None}
+    given = {k: v for k, v in vars(args).items() if k.startswith("--") and v is not None}
+    return {name: ",".join(value) if name in _ADDED_UP else value for name, value in given.items()}
 
 
 def _matching(pattern: str, expected: str, text: str) -> str:
-    if not re.fullmatch(pattern, text):
+    thousands = re.fullmatch(r"([0-9]{1,5})[kK]", text) if "[0-9]" in pattern else None
+    value = str(int(thousands[1]) * 1024) if thousands else text
+    if not re.fullmatch(pattern, value):
         raise argparse.ArgumentTypeError(f"'{text}' is not {expected}")
-    return text
+    return value
 
 
 def _sizes(text: str) -> list[int]:
@@ -85,9 +109,10 @@ def _sizes(text: str) -> list[int]:
     sizes = []
     for part in text.split(","):
         match = _SIZE.fullmatch(part.strip())
-        if not match or (float(match[1]) and not match[2]):
+        if not match:
             raise argparse.ArgumentTypeError(f"'{part}' is not a size such as 24GiB or 8192MiB")
-        sizes.append(int(float(match[1]) * _UNIT_BYTES[(match[2] or "G").upper()]))
+        unit = match[2] or ("G" if float(match[1]) < 1024 else "M")  # nvidia-smi gives MiB
+        sizes.append(int(float(match[1]) * _UNIT_BYTES[unit.upper()]))
     return [size_bytes for size_bytes in sizes if size_bytes]
 
 

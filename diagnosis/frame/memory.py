@@ -31,6 +31,13 @@ class Usage(Struct, frozen=True):
     def total_bytes(self) -> int:
         return self.weight_bytes + self.kv_bytes + self.compute_bytes
 
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.weight_bytes + other.weight_bytes,
+            self.kv_bytes + other.kv_bytes,
+            self.compute_bytes + other.compute_bytes,
+        )
+
 
 class Memory(Struct, frozen=True):
     vram: Usage | None = None
@@ -46,3 +53,11 @@ class Memory(Struct, frozen=True):
     """How much of the mapped model is in RAM."""
     claimed_gpu_share: float | None = None
     """The split that `ollama ps` reports."""
+    remote: Usage | None = None
+    """On --rpc devices, which is no part of `vram`."""
+    drafting_bytes: int | None = None
+    """The part of `vram` and `remote` that MTP or a draft model takes. Always an estimate."""
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(usage.kv_bytes for usage in (self.vram, self.ram, self.remote) if usage)

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from msgspec.structs import replace as replace_fields
-
 from spilltop.diagnosis.activity.rates import total
-from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
+from spilltop.diagnosis.frame.memory import Memory, Placement
 from spilltop.diagnosis.memory import devices
 from spilltop.diagnosis.memory.budget import Budget, active_bytes, budget_of
 from spilltop.diagnosis.memory.devices import Holding
@@ -16,11 +14,13 @@ from spilltop.diagnosis.memory.placement import (
     PlacementInputs,
     locate,
     logged_gpu_weight_bytes,
+    logs_tensor_split,
 )
 from spilltop.diagnosis.memory.room import Room, room_around, room_before_loading, stepped
 from spilltop.diagnosis.memory.settings import Settings, settings_of
 from spilltop.diagnosis.memory.shape import Shape, shape_of
 from spilltop.diagnosis.memory.split import Split
+from spilltop.diagnosis.memory.usage import measured, mostly_remote, with_usage
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.log import Load
@@ -28,6 +28,7 @@ from spilltop.probes.readings.model import Model
 from spilltop.probes.readings.sample import Server
 
 _NOT_LOADED = ("connecting", "loading", "sleeping", "empty")
+_UNIFIED_MEMORY = "GGML_CUDA_ENABLE_UNIFIED_MEMORY"  # Any value turns it on, even 0.
 _LAZY_TABLE_BYTES = 4 * GIB  # For a lookup table this large, llama.cpp keeps the whole file mapped.
 
 
@@ -44,6 +45,8 @@ class Footprint:
     """None where nothing tells how much VRAM there is."""
     gpu_in_use: bool = False
     """Whether anything but -ngl shows that a GPU holds weights."""
+    places_at_each_load: bool = False
+    """A daemon has --fit place the weights anew, so a change need not say where they go."""
 
     @property
     def gpu_indices(self) -> tuple[int, ...]:
@@ -68,7 +71,7 @@ class FootprintTracker:
         settings = settings_of(server)
         if not server.launch.traits.runs_gguf or server.state in _NOT_LOADED:
             holdings = devices.holdings_of(server, gpus, proven=False)
-            return Footprint(settings, memory=_measured(server, holdings), holdings=holdings)
+            return Footprint(settings, memory=measured(server, holdings), holdings=holdings)
         return _loaded(server, gpus, self._shape, settings)
 
 
@@ -79,9 +82,11 @@ def _loaded(
     if shape and load.total_layers not in (None, len(shape.layers)):
         load = Load(devices=load.devices)  # Another model's, such as the draft's.
     mapping = read_mapping(shape, server.mapped) if shape else None
-    proven = bool(logged_gpu_weight_bytes(load) or (mapping and mapping.proves_gpu))
+    logged = logged_gpu_weight_bytes(load) or logs_tensor_split(load)
+    proven = bool(logged or (mapping and mapping.proves_gpu))
     holdings = devices.holdings_of(server, gpus, proven=proven)
-    held = total([holding.at_most_bytes for holding in holdings])
+    has_remote = "--rpc" in server.launch.flags
+    held = None if has_remote else total([_at_most_bytes(holding) for holding in holdings])
     if shape and mapping and not mapping.gone and _may_not_unmap(server, shape, holdings):
         mapping = Mapping()
     inputs = PlacementInputs(
@@ -90,9 +95,10 @@ def _loaded(
         mapping=mapping,
         claim=server.props.claim,
         no_gpu=not proven and devices.uses_no_gpu(server, gpus, holdings),
-        gpus=max(len(holdings), 1),
+        gpus=max(len(holdings) + _remote_devices(server), 1),
         vram_bytes=None if held is None else -stepped(-held),
         splits_experts=server.launch.is_llama_server,
+        vram_may_page=_UNIFIED_MEMORY in (server.launch.environment or {}),
     )
     placement, split = located = locate(shape, inputs)
     on_cpu = placement is not None and placement.gpu_layers == 0
@@ -106,16 +112,35 @@ def _loaded(
         devices.names_unseen_device(server),
     )
     budget = budget_of(split, settings, inputs.gpus) if split else None
+    memory = with_usage(measured(server, holdings), split, budget, inputs)
+    if has_remote and memory.remote is None:
+        memory = mostly_remote(memory)
     return Footprint(
         settings=settings,
         placement=placement,
-        memory=_with_usage(_measured(server, holdings), budget, load),
+        memory=memory,
         backend="CPU" if on_cpu else devices.used_backend(server),
         holdings=holdings,
         split=split,
         room=_room(server, located, budget, holdings, inputs),
         gpu_in_use=not on_cpu and any(signs),
+        places_at_each_load=server.launch.traits.has_daemon
+        and server.launch.is_llama_server
+        and settings.placed_by_server,
     )
+
+
+def _at_most_bytes(holding: Holding) -> int | None:
+    """NVML counts CUDA's unified memory for the card, but for no process."""
+    gpu, held = holding.gpu, holding.held_bytes
+    if held is None or gpu.card.unified:
+        return holding.at_most_bytes
+    unowned = (gpu.vram_used_bytes or 0) - sum(p.vram_bytes or 0 for p in gpu.processes or ())
+    return held + (unowned if unowned >= devices.IDLE_CARD_BYTES else 0)
+
+
+def _remote_devices(server: Server) -> int:
+    return sum(1 for address in server.launch.flags.get("--rpc", "").split(",") if address)
 
 
 def _may_not_unmap(server: Server, shape: Shape, holdings: Sequence[Holding]) -> bool:
@@ -135,7 +160,8 @@ def _room(
     placement, fit_margin = located.placement, inputs.settings.fit_margin_bytes
     if budget is None or placement is None or "--rpc" in server.launch.flags:
         return None
-    if room := room_around(holdings, budget.vram.total_bytes):
+    modelled = budget.vram.total_bytes
+    if room := room_around(holdings, modelled, [_at_most_bytes(h) or 0 for h in holdings]):
         return room
     # With no driver to ask, what a second model takes is unknown. It may use up --fit's margin.
     alone = server.launch.flags.keys().isdisjoint(("--mmproj", "--model-draft"))
@@ -144,42 +170,9 @@ def _room(
         return replace(room_before_loading(free), source="log")
     moved_by_fit = inputs.settings.placed_by_server and placement.cpu_weight_bytes
     if moved_by_fit and placement.gpu_layers and fit_margin is not None:
-        # --fit stopped where only its margin was left. Ollama's is not known, so none is assumed.
-        left = fit_margin if alone and server.launch.traits.has_fit else 0
+        # --fit stopped where only its margin was left. Ollama's margin provides for a projector.
+        launch = server.launch
+        keeps = launch.is_llama_server and (alone or launch.traits.has_daemon)
+        left = fit_margin if keeps else 0
         return Room((budget.vram.total_bytes + left,), source="fit")
     return None
-
-
-def _measured(server: Server, holdings: Sequence[Holding]) -> Memory:
-    process, limit, claim = server.process, server.memory_limit, server.props.claim
-    file_bytes = process.file_bytes if process else None
-    mapped = sum(span.end - span.start for span in server.mapped)
-    return Memory(
-        vram_held_bytes=total([holding.held_bytes for holding in holdings]),
-        resident_bytes=total([process.anonymous_bytes, file_bytes]) if process else None,
-        swapped_bytes=process.swapped_bytes if process else None,
-        limit_bytes=limit.limit_bytes if limit else None,
-        model_resident_share=None if file_bytes is None else _share(file_bytes, mapped),
-        claimed_gpu_share=_share(claim.vram_bytes, claim.size_bytes) if claim else None,
-    )
-
-
-def _with_usage(memory: Memory, budget: Budget | None, load: Load) -> Memory:
-    vram, ram = budget or (None, None)
-    logged = {buffer.kind for buffer in load.buffers} == {"weights", "kv", "compute"}
-    if logged:
-        vram, in_ram = _logged(load, on_gpu=True), _logged(load, on_gpu=False)
-        # The log gives the mapped span, which can take in weights that went to a GPU.
-        ram = Usage((ram or in_ram).weight_bytes, in_ram.kv_bytes, in_ram.compute_bytes)
-    return replace_fields(memory, vram=vram, ram=ram, estimate=not logged)
-
-
-def _logged(load: Load, *, on_gpu: bool) -> Usage:
-    def sum_of(kind: str) -> int:
-        return sum(b.size_bytes for b in load.buffers if b.kind == kind and b.on_gpu == on_gpu)
-
-    return Usage(sum_of("weights"), sum_of("kv"), sum_of("compute"))
-
-
-def _share(part: int, whole: int) -> float | None:
-    return round(min(part / whole, 1.0), 3) if whole > 0 else None

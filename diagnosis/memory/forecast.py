@@ -3,8 +3,10 @@
 from bisect import bisect_left
 from dataclasses import dataclass, replace
 
+from spilltop.diagnosis.frame.memory import Usage
 from spilltop.diagnosis.memory import search
-from spilltop.diagnosis.memory.budget import Budget, budget_of
+from spilltop.diagnosis.memory.budget import budget_of
+from spilltop.diagnosis.memory.deal import gpu_usages
 from spilltop.diagnosis.memory.room import Room
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
 from spilltop.diagnosis.memory.shape import Shape
@@ -14,15 +16,28 @@ _LONGEST_TOKENS = 1 << 24  # Llama 4 Scout's ten million is the most yet.
 
 
 @dataclass(frozen=True)
-class Forecast:
+class Layout:
+    """Where the bytes would go with one choice of settings."""
+
     settings: Settings
-    """As asked, with every layer on the GPU and the trained context where nothing was."""
     split: Split
-    budget: Budget
+    gpus: tuple[Usage, ...]
+    ram: Usage
+
+    @property
+    def vram(self) -> Usage:
+        return sum(self.gpus, Usage())
+
+
+@dataclass(frozen=True)
+class Forecast:
+    asked: Layout
+    """With every layer on the GPU and the trained context where nothing was asked, and with the
+    --tensor-split that makes it fit, if one does."""
     fits: bool
     largest_context_tokens: int | None
     """With the other settings as asked. None if no context is short enough."""
-    advised: Settings | None
+    advised: Layout | None
     """None if the model cannot run here."""
 
 
@@ -40,19 +55,29 @@ def forecast(shape: Shape, asked: Settings, room: Room, ram_bytes: int | None) -
         in_ram = ram_bytes is None or ram.total_bytes <= ram_bytes
         return search.fitted(shape, settings, room) if in_ram else None
 
-    step = search.CONTEXT_STEP_TOKENS
-    sizes = [trained, *range((trained - 1) // step * step, 0, -step)]
+    def layout(settings: Settings) -> Layout:
+        split = split_for(shape, settings)
+        on_gpus = gpu_usages(split, settings, room) if gpus else ()
+        return Layout(settings, split, tuple(on_gpus), budget_of(split, settings, gpus).ram)
+
+    as_asked = advised = fitted(settings)
+    step, now = search.CONTEXT_STEP_TOKENS, settings.slot_context_tokens or 0
+    top = min(max(trained, now), _LONGEST_TOKENS)
+    sizes = sorted({top, min(now, top), *range(step, top, step)} - {0}, reverse=True)
     place = bisect_left(sizes, True, key=lambda n: bool(fitted(search.with_context(settings, n))))
     longest = search.with_context(settings, sizes[place]) if place < len(sizes) else None
-    advised = fitted(settings)
-    fits = advised is not None
     if not advised and longest and sizes[place] >= min(search.SMALLEST_CONTEXT_TOKENS, trained):
         advised = fitted(longest)
     if not advised and gpus:
-        modest = search.with_context(settings, min(search.MODEST_CONTEXT_TOKENS, trained))
-        advised = fitted(
-            search.best_placement(shape, settings if asked.context_tokens else modest, room)
-        )
-    split = split_for(shape, settings)
+        modest = search.with_context(settings, min(search.MODEST_CONTEXT_TOKENS, trained, now))
+        for choice in (settings, modest) if asked.context_tokens else (modest,):
+            advised = advised or fitted(search.best_placement(shape, choice, room))
     largest = longest.context_tokens if longest else None
-    return Forecast(settings, split, budget_of(split, settings, gpus), fits, largest, advised)
+    if as_asked:  # Slots divide a context with a remainder.
+        largest = max(largest or 0, as_asked.context_tokens or 0)
+    return Forecast(
+        asked=layout(as_asked or settings),
+        fits=as_asked is not None,
+        largest_context_tokens=largest,
+        advised=layout(advised) if advised else None,
+    )

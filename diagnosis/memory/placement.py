@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from spilltop.diagnosis.frame.memory import Placement, PlacementSource
-from spilltop.diagnosis.memory.budget import budget_of
+from spilltop.diagnosis.memory.budget import budget_of, drafter_budget
 from spilltop.diagnosis.memory.devices import DRIVER_BYTES
 from spilltop.diagnosis.memory.mapping import Mapping
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
@@ -36,6 +36,8 @@ class PlacementInputs:
     """The most that the server can be holding."""
     splits_experts: bool
     """Whether the server, left to itself, moves experts before whole layers."""
+    vram_may_page: bool = False
+    """CUDA's unified memory: weights that a GPU computes with need not be in its VRAM."""
 
 
 class Located(NamedTuple):
@@ -43,7 +45,14 @@ class Located(NamedTuple):
     split: Split | None = None
 
 
+def logs_tensor_split(load: Load) -> bool:
+    """-sm tensor logs one `Meta` device, and gives it the size of the largest real one's share."""
+    return any(buffer.device.startswith("Meta") for buffer in load.buffers)
+
+
 def logged_gpu_weight_bytes(load: Load) -> int | None:
+    if logs_tensor_split(load):
+        return None
     weights = [buffer for buffer in load.buffers if buffer.kind == "weights"]
     return sum(buffer.size_bytes for buffer in weights if buffer.on_gpu) if weights else None
 
@@ -65,13 +74,15 @@ def locate(shape: Shape | None, inputs: PlacementInputs) -> Located:
     if len(splits) == 1:
         return _located(splits[0], "mapping")
     asked = _asked(shape, inputs, splits)
-    if inputs.claim and _is_credible(inputs.claim, inputs.vram_bytes):
+    if inputs.claim and _is_credible(inputs.claim, inputs):
         split = _from_claim(inputs.claim, inputs, splits, asked)
         return _located(split, "ollama", estimate=bool(split.on_gpu and split.cpu_weight_bytes))
     if asked and not inputs.claim:
         return _located(asked, "flags", estimate=True)
     if inputs.vram_bytes is not None:
-        return _located(_from_vram(inputs.vram_bytes, inputs, splits), "vram", estimate=True)
+        split = _from_vram(inputs.vram_bytes, inputs, splits)
+        if split is splits[0] or not inputs.vram_may_page:
+            return _located(split, "vram", estimate=True)
     if inputs.mapping:
         return _located(_likeliest_bound(splits, inputs), "mapping", estimate=True)
     return Located()
@@ -132,18 +143,31 @@ def _from_log(shape: Shape, inputs: PlacementInputs, gpu_weight_bytes: int) -> S
     layers = inputs.load.offloaded_layers
     settings = replace(inputs.settings, gpu_layers=layers if layers and layers > 0 else None)
     slack = _LOG_TOLERANCE * gpu_weight_bytes
+
+    def loaded_bytes(split: Split) -> int:
+        """What the log would show. It has the MTP blocks, but a draft model's are logged apart."""
+        by_mtp = settings.drafting and not settings.drafting.has_model
+        mtp_bytes = drafter_budget(split, settings).vram.weight_bytes if by_mtp else 0
+        return split.gpu_weight_bytes + mtp_bytes
+
+    def missing_bytes(split: Split) -> int:
+        """llama-server skips a projector that Ollama has packed into the model."""
+        packed = sum(shape.layers[n].projector_bytes for n in split.on_gpu)
+        return loaded_bytes(split) - packed - gpu_weight_bytes
+
     split = min(
         (split_for(shape, settings, output_last=older) for older in (False, True)),
-        key=lambda s: (s.gpu_weight_bytes < gpu_weight_bytes - slack, s.gpu_weight_bytes),
+        key=lambda s: (loaded_bytes(s) < gpu_weight_bytes - slack, missing_bytes(s)),
     )
     whole_dense = len(split.on_gpu) == len(shape.layers) and not shape.has_experts
-    if split.gpu_weight_bytes <= gpu_weight_bytes + slack or (whole_dense and layers):
+    if missing_bytes(split) <= slack or (whole_dense and layers):
         return split  # A shortfall in a whole model is tensors that this server does not load.
-    return split.holding(gpu_weight_bytes)
+    return split.holding(split.gpu_weight_bytes - missing_bytes(split))
 
 
-def _is_credible(claim: Claim, vram_bytes: int | None) -> bool:
-    held_enough = vram_bytes is None or vram_bytes >= _CREDIBLE_CLAIM_SHARE * claim.vram_bytes
+def _is_credible(claim: Claim, inputs: PlacementInputs) -> bool:
+    held = None if inputs.vram_may_page else inputs.vram_bytes
+    held_enough = held is None or held >= _CREDIBLE_CLAIM_SHARE * claim.vram_bytes
     return claim.size_bytes > 0 and held_enough
 
 
@@ -194,11 +218,14 @@ def _without_header(inputs: PlacementInputs) -> Placement | None:
         whole = layers == load.total_layers and in_ram < logged
         cpu_bytes = 0 if whole else in_ram
         return Placement(layers, load.total_layers, cpu_bytes, "log", not whole, logged)
+    if logs_tensor_split(load):
+        cpu = 0 if load.offloaded_layers == load.total_layers else None
+        return Placement(load.offloaded_layers, load.total_layers, cpu, "log", estimate=True)
     if inputs.no_gpu:
         return Placement(0, None, None, "devices", gpu_weight_bytes=0)
     if claim is None or claim.size_bytes <= 0:
         return None
-    credible = _is_credible(claim, inputs.vram_bytes)
+    credible = _is_credible(claim, inputs)
     in_vram = (
         claim.vram_bytes if credible else (inputs.vram_bytes or 0) - inputs.gpus * DRIVER_BYTES
     )

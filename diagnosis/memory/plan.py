@@ -32,6 +32,14 @@ def larger_ubatch(footprint: Footprint, by_experts: bool = True) -> Settings | N
     sizes = [size for size in LARGE_UBATCHES if size > now.ubatch] or [LARGEST_UBATCH]
     for size in sizes if now.ubatch < LARGEST_UBATCH else ():
         after = replace(now, ubatch=size, batch=max(size, now.batch))
+        if footprint.places_at_each_load:
+            by_fit = replace(room, margin_bytes=now.fit_margin_bytes or 0)
+            if (
+                speed_up(split, now, best_placement(split.shape, after, by_fit))
+                >= KEPT_DECODE_SPEED
+            ):
+                return after
+            continue
         if now.placed_by_server or not fits(split.shape, after, room):
             after = best_placement(split.shape, after, room, by_experts)
         if speed_up(split, now, after) >= KEPT_DECODE_SPEED:

@@ -44,12 +44,13 @@ def room_before_loading(free: Sequence[int]) -> Room:
     return Room(tuple(stepped(size - DRIVER_BYTES) for size in free))
 
 
-def room_around(holdings: Sequence[Holding], modelled_bytes: int) -> Room | None:
+def room_around(
+    holdings: Sequence[Holding], modelled_bytes: int, held: Sequence[int]
+) -> Room | None:
     """What is free, plus what the model accounts for of the memory that the server holds.
 
-    The rest of what it holds, such as a projector or a draft model, is taken to stay.
+    The rest of what it holds, such as a projector, is taken to stay.
     """
-    held = [holding.at_most_bytes or 0 for holding in holdings]
     sizes = []
     for holding, own in zip(holdings, held, strict=True):
         free = free_bytes(holding.gpu)

@@ -6,7 +6,8 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 
-from spilltop.diagnosis.memory.budget import active_bytes, compute_bytes, kv_bytes
+from spilltop.diagnosis.memory.budget import active_bytes
+from spilltop.diagnosis.memory.deal import fixed_usages, gpu_usages, layer_usages
 from spilltop.diagnosis.memory.room import Room
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
 from spilltop.diagnosis.memory.shape import Shape
@@ -22,7 +23,9 @@ VRAM_TO_RAM_SPEED = 8
 
 
 def all_on_gpu(settings: Settings) -> Settings:
-    return replace(settings, gpu_layers=ALL_LAYERS, n_cpu_moe=0, cpu_patterns=(), kv_on_gpu=True)
+    return replace(
+        settings, gpu_layers=ALL_LAYERS, n_cpu_moe=0, n_cpu_ffn=0, cpu_patterns=(), kv_on_gpu=True
+    )
 
 
 def is_whole(split: Split, settings: Settings) -> bool:
@@ -42,33 +45,28 @@ def speed_up(before: Split, settings: Settings, after: Settings) -> float:
 @lru_cache(maxsize=64)
 def fits(shape: Shape, settings: Settings, room: Room) -> bool:
     """Whether llama.cpp, dealing out the layers in its own way, stays within every GPU's room."""
-    loads, scratch = _loads(shape, settings, room)
-    if not loads:
-        return True
+    split = split_for(shape, settings)
     if not room.gpu_bytes:
-        return False
-    shares = [*(settings.tensor_split or room.gpu_bytes), *[0] * len(scratch)][: len(scratch)]
-    ends = list(accumulate(max(share, 0) for share in shares))
-    used = [0] * len(scratch)
-    for number, load in enumerate(loads):
-        gpu = next((g for g, end in enumerate(ends) if number * ends[-1] < end * len(loads)), 0)
-        used[gpu] += load
-    return all(
-        not size or size + extra <= usable
-        for size, extra, usable in zip(used, scratch, room.usable_bytes, strict=True)
-    )
+        return not split.on_gpu
+    pairs = zip(gpu_usages(split, settings, room), room.usable_bytes, strict=True)
+    return all(usage.total_bytes <= usable for usage, usable in pairs)
 
 
 def fitted(shape: Shape, settings: Settings, room: Room) -> Settings | None:
     """The settings if they fit, with a --tensor-split if only that makes them fit; or None."""
     if fits(shape, settings, room):
         return settings
-    loads, scratch = _loads(shape, settings, room)
+    if len(room.gpu_bytes) < 2:
+        return None
+    split = split_for(shape, settings)
+    loads = [usage.total_bytes for usage in layer_usages(split, settings)]
+    fixed = fixed_usages(split, settings, len(room.gpu_bytes))
     counts = []
-    for usable, extra in zip(room.usable_bytes, scratch, strict=True):
-        counts.append(sum(1 for total in accumulate(loads) if total + extra <= usable))
+    for usable, extra in zip(room.usable_bytes, fixed, strict=True):
+        counts.append(sum(1 for total in accumulate(loads) if total + extra.total_bytes <= usable))
         loads = loads[counts[-1] :]
-    return None if loads else replace(settings, tensor_split=tuple(counts))
+    by_hand = replace(settings, tensor_split=tuple(counts))
+    return by_hand if not loads and fits(shape, by_hand, room) else None
 
 
 @lru_cache(maxsize=64)
@@ -127,8 +125,11 @@ def flags_dropped(before: Settings, after: Settings) -> tuple[str, ...]:
         "--override-tensor": before.cpu_patterns and not after.cpu_patterns,
         "--cpu-moe": fewer_experts and before.n_cpu_moe == ALL_LAYERS,
         "--n-cpu-moe": fewer_experts and before.n_cpu_moe != ALL_LAYERS,
+        "--n-cpu-ffn": before.n_cpu_ffn and not after.n_cpu_ffn,
         "--no-kv-offload": after.kv_on_gpu and not before.kv_on_gpu,
     }
+    if (drafting := before.drafting) and not after.drafting:
+        dropped |= {"--spec-type": True, "--model-draft": drafting.has_model}
     return tuple(name for name, goes in dropped.items() if goes)
 
 
@@ -147,6 +148,7 @@ def _as_flags(shape: Shape, settings: Settings) -> dict[str, str | int]:
         "--flash-attn": "on" if settings.flash_attention else "off",
         "--cache-type-k": settings.cache_type_k,
         "--cache-type-v": settings.cache_type_v,
+        "--spec-draft-n-max": settings.drafting.tokens if settings.drafting else None,
         "--kv-offload": "" if settings.kv_on_gpu else None,
     }
     return {name: value for name, value in flags.items() if isinstance(value, str | int)}
@@ -158,14 +160,3 @@ def _first(
     """The first that fits, of settings that each take less VRAM than the one before."""
     place = bisect_left(values, True, key=lambda n: fitted(shape, vary(n), room) is not None)
     return fitted(shape, vary(values[place]), room) if place < len(values) else None
-
-
-def _loads(shape: Shape, settings: Settings, room: Room) -> tuple[list[int], list[int]]:
-    """The bytes of each layer that goes to a GPU, and each GPU's compute buffer."""
-    split = split_for(shape, settings)
-    loads = [
-        split.gpu_bytes(n) + (kv_bytes(shape.layers[n], settings) if settings.kv_on_gpu else 0)
-        for n in split.on_gpu
-    ]
-    # Which GPU gets the output layer depends on the deal, so each leaves room for its logits.
-    return loads, [compute_bytes(split, settings, with_output=True)] * len(room.gpu_bytes)

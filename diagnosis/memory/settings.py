@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from spilltop.diagnosis.memory.devices import built_backend
 from spilltop.diagnosis.text import MIB
+from spilltop.probes.readings.builds import build_has
 from spilltop.probes.readings.sample import Server
 
 ALL_LAYERS = 9999
@@ -25,6 +27,22 @@ CACHE_TYPE_BYTES = {
 }
 
 _NUMBER = re.compile(r"-?[0-9]{1,10}")
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """Speculative decoding by a model. Drafts from n-grams take no memory to speak of."""
+
+    mtp: bool = False
+    """By the model's own MTP blocks, unless a draft model brings them."""
+    has_model: bool = False
+    tokens: int = 3
+    keeps_states: bool = False
+    """A slot keeps its recurrent state after each drafted token, to go back to."""
+    gpu_layers: int | None = None
+    """Of the draft model."""
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
 
 
 @dataclass(frozen=True)
@@ -50,6 +68,20 @@ class Settings:
     tensor_split: tuple[float, ...] = ()
     fit_margin_bytes: int | None = DEFAULT_FIT_MARGIN_BYTES
     """None with --fit off."""
+    n_cpu_ffn: int = 0
+    moe_cache_bytes: int = 0
+    """VRAM for copies of the experts that stay on the CPU."""
+    drafting: Drafting | None = None
+    all_logits: bool = True
+    """Reserved for a whole micro-batch, as by llama-bench and older servers, not a row a slot."""
+    unpacks_cache: bool = True
+    """Attention first copies a layer's quantised cache to f16, as on CUDA and ROCm."""
+    offloads_ops: bool = True
+    """A GPU runs the prefill of weights that stay on the CPU. A remote device does not."""
+
+    @property
+    def moves_tensors(self) -> bool:
+        return bool(self.n_cpu_moe or self.n_cpu_ffn or self.cpu_patterns)
 
     @property
     def pools(self) -> int:
@@ -63,8 +95,8 @@ class Settings:
     @property
     def placed_by_server(self) -> bool:
         """Any placement flag stops --fit from moving weights."""
-        by_hand = self.gpu_layers is not None or self.n_cpu_moe or self.cpu_patterns
-        return not by_hand and self.fit_margin_bytes is not None
+        by_hand = self.gpu_layers is not None or self.moves_tensors
+        return not by_hand and self.fit_margin_bytes is not None and self.split_mode != "tensor"
 
 
 def settings_from(flags: Mapping[str, str]) -> Settings:
@@ -76,7 +108,8 @@ def settings_from(flags: Mapping[str, str]) -> Settings:
     overrides = (part.rpartition("=") for part in flags.get("--override-tensor", "").split(","))
     shares = re.findall(r"[0-9]{1,9}(?:\.[0-9]+)?", flags.get("--tensor-split", ""))
     return Settings(
-        context_tokens=_positive(flags, "--ctx-size"),
+        context_tokens=_positive(flags, "--ctx-size")
+        or _pool_tokens(flags, slots or DEFAULT_SLOTS),
         slots=slots or DEFAULT_SLOTS,
         kv_unified=not slots or "--kv-unified" in flags,
         batch=batch,
@@ -86,7 +119,7 @@ def settings_from(flags: Mapping[str, str]) -> Settings:
         flash_attention=flags.get("--flash-attn") != "off",
         kv_on_gpu="--no-kv-offload" not in flags,
         swa_full="--swa-full" in flags,
-        gpu_layers=_gpu_layers(flags),
+        gpu_layers=_gpu_layers(flags, "--n-gpu-layers", "--device"),
         n_cpu_moe=ALL_LAYERS if "--cpu-moe" in flags else _positive(flags, "--n-cpu-moe") or 0,
         cpu_patterns=tuple(
             pattern for pattern, _, device in overrides if re.search("^CPU|_Host$", device)
@@ -94,6 +127,18 @@ def settings_from(flags: Mapping[str, str]) -> Settings:
         split_mode=flags.get("--split-mode", Settings.split_mode),
         tensor_split=tuple(map(float, shares)),
         fit_margin_bytes=None if flags.get("--fit") in ("off", "0", "false") else fit_margin,
+        n_cpu_ffn=_positive(flags, "--n-cpu-ffn") or 0,
+        moe_cache_bytes=(_positive(flags, "--moe-cache-mib") or 0) * MIB,
+        drafting=_drafting(flags),
+        unpacks_cache="--rpc" not in flags,
+        offloads_ops=flags.keys().isdisjoint(("--no-op-offload", "--rpc")),
+    )
+
+
+def served(settings: Settings, flags: Mapping[str, str]) -> Settings:
+    """As a current llama-server takes them. It needs every token's output only to embed."""
+    return replace(
+        settings, all_logits=not flags.keys().isdisjoint(("--embeddings", "--reranking"))
     )
 
 
@@ -111,13 +156,48 @@ def settings_of(server: Server) -> Settings:
     settings = replace(settings, slots=slots, kv_unified=unified, context_tokens=context)
     if server.load.flash_attention is not None:
         settings = replace(settings, flash_attention=server.load.flash_attention)
+    if build_has(server, "one logit row a slot"):
+        settings = served(settings, flags)
+    if traits.has_daemon and "--mmproj" in flags and settings.fit_margin_bytes:
+        # Ollama adds the projector to --fit's margin, and the projector then takes that part.
+        margin = min(settings.fit_margin_bytes, DEFAULT_FIT_MARGIN_BYTES)
+        settings = replace(settings, fit_margin_bytes=margin)
+    if backend := built_backend(server):
+        settings = replace(
+            settings,
+            unpacks_cache=backend in ("CUDA", "ROCm"),
+            offloads_ops="--no-op-offload" not in flags,
+        )
     return settings
 
 
-def _gpu_layers(flags: Mapping[str, str]) -> int | None:
-    if flags.get("--device") == "none":
+def _pool_tokens(flags: Mapping[str, str], slots: int) -> int | None:
+    """`-c 0` asks for the trained context, whatever a slot may use of it."""
+    each = _positive(flags, "--kv-unified-per-slot")
+    return each * slots if each and "--ctx-size" not in flags else None
+
+
+def _drafting(flags: Mapping[str, str]) -> Drafting | None:
+    kinds = {kind for kind in flags.get("--spec-type", "").split(",") if kind.startswith("draft-")}
+    has_model = "--model-draft" in flags or "--hf-repo-draft" in flags
+    if not has_model and "draft-mtp" not in kinds:
+        return None
+    tokens = _number(flags.get("--spec-draft-n-max", ""))
+    return Drafting(
+        mtp="draft-mtp" in kinds,
+        has_model=has_model,
+        tokens=Drafting.tokens if tokens is None else max(tokens, 0),
+        keeps_states=bool(kinds - {"draft-simple"}),
+        gpu_layers=_gpu_layers(flags, "--n-gpu-layers-draft", "--device-draft"),
+        cache_type_k=_cache_type(flags.get("--cache-type-k-draft")),
+        cache_type_v=_cache_type(flags.get("--cache-type-v-draft")),
+    )
+
+
+def _gpu_layers(flags: Mapping[str, str], count: str, device: str) -> int | None:
+    if flags.get(device) == "none":
         return 0
-    text = flags.get("--n-gpu-layers", "")
+    text = flags.get(count, "")
     layers = ALL_LAYERS if text in ("all", "-2") else _number(text)
     return None if layers is None or layers < 0 else layers
 

@@ -4,15 +4,16 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from spilltop.probes.readings.model import MAX_BLOCKS, Model, Tensor
+from spilltop.probes.readings.model import MAX_BLOCKS, Header, Model, Tensor
 
 _QUANT_BLOCK_ELEMENTS = 32
 
 _BLOCK = re.compile(r"blk\.([0-9]{1,4})\.")
 _EXPERTS = re.compile(r"\.ffn_(up|down|gate|gate_up)_(ch)?exps")
 _LOOKUP = re.compile(r"(per_layer_token_embd|token_embd|position_embd|token_types)\.")
-_PROJECTOR = re.compile(r"(v|a|mm)\.")
+_PROJECTOR = re.compile(r"(v|a|s|mm|mtp|model\.vision_tower)\.")
 _RECURRENT = re.compile(r"\.(ssm_|shortconv|time_mix)")
 
 # One layer in this many sees the whole context. llama.cpp has these in its code, not the header.
@@ -46,7 +47,7 @@ class Layer:
     expert_bytes: int = 0
     """The part of the weights that is routed experts."""
     projector_bytes: int = 0
-    """The part that only images and sound pass through, which Ollama packs into the same file."""
+    """What Ollama packs into the same file, and no token of text passes through."""
     key_elements: int = 0
     """Cached for each token, like `value_elements`."""
     value_elements: int = 0
@@ -57,9 +58,9 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Shape:
-    model: Model
+    model: Header
     layers: tuple[Layer, ...]
-    """The blocks, then the output."""
+    """The blocks, then the output. Those for MTP are empty here, as only drafting loads them."""
     weight_bytes: int
     elements: int
     lookup_bytes: int
@@ -76,8 +77,18 @@ class Shape:
     """llama.cpp refuses one unless a head is a whole number of its blocks."""
     known: bool
     """False for an architecture whose cache is taken, unchecked, to follow the usual rules."""
+    experts_used: int = 0
+    dense_width: int = 0
+    """Of the feed-forward in blocks without experts, if there are any."""
+    attention_width: int = 0
+    """The floats of a token that attention keeps alive at once, scores aside."""
+    recurrent_width: int = 0
+    """The same for a recurrent layer."""
+    has_mamba: bool = False
+    mtp_layers: tuple[Layer, ...] = ()
+    draft: "Shape | None" = None
 
-    @property
+    @cached_property
     def has_experts(self) -> bool:
         return any(layer.expert_bytes for layer in self.layers)
 
@@ -90,9 +101,9 @@ def is_expert(tensor: Tensor) -> bool:
     return bool(_EXPERTS.search(tensor.name))
 
 
-def shape_of(model: Model) -> Shape | None:
+def shape_of(model: Header) -> Shape | None:
     """None if the header describes no layers, as a projector's or an adapter's does."""
-    header = _Header(model)
+    header = _Parameters(model)
     blocks = header.number("block_count")
     if not 0 < blocks <= MAX_BLOCKS or not any(t.size_bytes > 0 for t in model.tensors):
         return None
@@ -105,18 +116,17 @@ def shape_of(model: Model) -> Shape | None:
         weight_bytes=_size(tensors[blocks] + tied),
         projector_bytes=_size([t for t in tensors[blocks] if _PROJECTOR.match(t.name)]),
     )
-    loaded = blocks - header.number("nextn_predict_layers")  # Those for drafting are skipped.
+    loaded = max(blocks - header.number("nextn_predict_layers"), 0)
     width, experts = header.number("embedding_length"), header.number("expert_count")
     used = min(header.number("expert_used_count"), experts)
     dense_width = header.number("feed_forward_length")
     heads = header.number("attention.head_count")
     head_size = header.number("attention.key_length") or width // max(heads, 1)
+    layers = [_block(header, b, tensors[b]) if b < loaded else Layer() for b in range(blocks)]
+    latent = bool(header.number("attention.key_length_mla"))
     return Shape(
         model=model,
-        layers=(
-            *(_block(header, b, tensors[b]) if b < loaded else Layer() for b in range(blocks)),
-            output,
-        ),
+        layers=(*layers, output),
         weight_bytes=_size(model.tensors),
         elements=sum(tensor.elements for tensor in model.tensors),
         lookup_bytes=_size(tensors[None]),
@@ -130,11 +140,22 @@ def shape_of(model: Model) -> Shape | None:
         active_expert_share=used / experts if used else 1.0,
         takes_quantised_cache=head_size % _QUANT_BLOCK_ELEMENTS == 0,
         known=model.architecture in _KNOWN_ARCHITECTURES,
+        experts_used=used,
+        dense_width=dense_width
+        if any(x.weight_bytes and not x.expert_bytes for x in layers)
+        else 0,
+        attention_width=heads * head_size * 5 // 2 if latent else 4 * heads * head_size,
+        recurrent_width=8 * header.number("ssm.inner_size"),
+        has_mamba=any(".ssm_in." in tensor.name for tensor in tensors[0]),
+        mtp_layers=tuple(
+            _block(header, b, tensors[b]) for b in range(loaded, blocks) if tensors[b]
+        ),
+        draft=shape_of(model.draft) if isinstance(model, Model) and model.draft else None,
     )
 
 
-class _Header:
-    def __init__(self, model: Model) -> None:
+class _Parameters:
+    def __init__(self, model: Header) -> None:
         self.architecture = model.architecture
         self.parameters = model.parameters
 
@@ -157,7 +178,7 @@ def _size(tensors: Sequence[Tensor]) -> int:
     return sum(tensor.size_bytes for tensor in tensors)
 
 
-def _block(header: _Header, block: int, tensors: Sequence[Tensor]) -> Layer:
+def _block(header: _Parameters, block: int, tensors: Sequence[Tensor]) -> Layer:
     recurrent = any(_RECURRENT.search(t.name) for t in tensors)
     attends = not recurrent or any(".attn_output." in t.name for t in tensors)
     owns_cache = block < header.number("block_count") - header.number("attention.shared_kv_layers")
@@ -173,7 +194,7 @@ def _block(header: _Header, block: int, tensors: Sequence[Tensor]) -> Layer:
     )
 
 
-def _cached(header: _Header, block: int, window: int | None) -> tuple[int, int]:
+def _cached(header: _Parameters, block: int, window: int | None) -> tuple[int, int]:
     heads = header.number("attention.head_count", block)
     grouped = header.parameters.get("attention.head_count_kv") not in (None, ())
     kv_heads = header.number("attention.head_count_kv", block) if grouped else heads
@@ -190,7 +211,7 @@ def _cached(header: _Header, block: int, window: int | None) -> tuple[int, int]:
     )
 
 
-def _window(header: _Header, block: int) -> int | None:
+def _window(header: _Parameters, block: int) -> int | None:
     key = "attention.sliding_window_pattern"
     pattern = header.parameters.get(key)
     if pattern and isinstance(pattern, tuple):
@@ -202,7 +223,7 @@ def _window(header: _Header, block: int) -> int | None:
     return tokens if slides else None
 
 
-def _state_elements(header: _Header) -> int:
+def _state_elements(header: _Parameters) -> int:
     width = header.number("embedding_length")
     if head_size := header.number("wkv.head_size"):
         return width * (head_size + 2)

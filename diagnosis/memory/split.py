@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
-from spilltop.diagnosis.memory.shape import Shape
+from spilltop.diagnosis.memory.shape import Shape, is_expert
 
 # A pattern comes from another process. These limits keep its matching from taking for ever.
 _REPEATED_GROUP = re.compile(r"\)[*+{]")
 _MAX_REPEATS = 4
 _MAX_CHOICES = 12
 _MAX_NAME_LENGTH = 64
+_DENSE_FEED_FORWARD = re.compile(r"\.ffn_(up|down|gate)\.")
 
 
 @dataclass(frozen=True)
@@ -58,23 +59,25 @@ def split_for(shape: Shape, settings: Settings, *, output_last: bool = False) ->
     total = len(shape.layers)
     count = min(total, ALL_LAYERS if settings.gpu_layers is None else settings.gpu_layers)
     end = total - 1 if output_last and count < total else total
-    kept = _kept_bytes(shape, settings.n_cpu_moe, settings.cpu_patterns)
+    kept = _kept_bytes(shape, settings.n_cpu_moe, settings.n_cpu_ffn, settings.cpu_patterns)
     return Split(shape, range(end - count, end), kept)
 
 
 @lru_cache(maxsize=16)
-def _kept_bytes(shape: Shape, n_cpu_moe: int, patterns: tuple[str, ...]) -> tuple[int, ...]:
-    matched = [0] * len(shape.layers)
+def _kept_bytes(
+    shape: Shape, n_cpu_moe: int, n_cpu_ffn: int, patterns: tuple[str, ...]
+) -> tuple[int, ...]:
+    kept = [layer.expert_bytes if n < n_cpu_moe else 0 for n, layer in enumerate(shape.layers)]
     expressions = _compiled(patterns)
-    for tensor in shape.model.tensors if expressions else ():
+    for tensor in shape.model.tensors if expressions or n_cpu_ffn else ():
         layer = shape.layer_of(tensor)
+        if layer is None or (layer < n_cpu_moe and is_expert(tensor)):
+            continue
         name = tensor.name[:_MAX_NAME_LENGTH]
-        if layer is not None and any(expression.search(name) for expression in expressions):
-            matched[layer] += tensor.size_bytes
-    return tuple(
-        min(layer.weight_bytes, max(matched[n], layer.expert_bytes if n < n_cpu_moe else 0))
-        for n, layer in enumerate(shape.layers)
-    )
+        dense = layer < n_cpu_ffn and _DENSE_FEED_FORWARD.search(name)
+        if dense or any(expression.search(name) for expression in expressions):
+            kept[layer] += tensor.size_bytes
+    return tuple(min(layer.weight_bytes, kept[n]) for n, layer in enumerate(shape.layers))
 
 
 def _compiled(patterns: tuple[str, ...]) -> list[re.Pattern[str]]:

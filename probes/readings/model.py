@@ -18,7 +18,7 @@ class Tensor(Struct, frozen=True, array_like=True, gc=False):
     elements: int = 0
 
 
-class Model(Struct, frozen=True):
+class Header(Struct, frozen=True):
     architecture: str
     name: str | None = None
     quant: str | None = None
@@ -28,6 +28,11 @@ class Model(Struct, frozen=True):
     tensors: tuple[Tensor, ...] = ()
     files: tuple[str, ...] = ()
     """One path per shard. Empty when the header came from a server's API: offsets are unknown."""
+
+
+class Model(Header, frozen=True):
+    draft: Header | None = None
+    """Of the model that drafts for it, where a server was given one."""
 
 
 class MappedRange(Struct, frozen=True):

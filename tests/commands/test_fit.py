@@ -84,7 +84,7 @@ def test_a_models_own_words_stay_text(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--vram 24", "not a size"),
+        ("--vram lots", "not a size"),
         ("-c many", "not a whole number"),
         ("-np 0", "not a number of slots"),
         ("-ctk q3", "not one of"),

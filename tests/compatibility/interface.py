@@ -54,7 +54,7 @@ COMMAND_LINES = (
     "fit {model} --vram 24GiB,12GB -c 8192 -np 2 -ngl all -ts 2,1 -ctk q8_0 -ctv q8_0 -fa",
     "fit {model} --vram 512MiB -b 1024 -ub 256 -fa off -kvu -nkvo --swa-full",
     "fit {model} --vram 0 -ncmoe 2 -cmoe",
-    "fit {model} --vram 24",
+    "fit {model} --vram lots",
     "tune {model} --budget 90s --llama-bench /no/such/file",
 )
 

@@ -65,7 +65,8 @@ class Blueprint:
             shapes["per_layer_token_embd.weight"] = (self.vocabulary, per_layer * self.blocks)
         shapes = dict(sorted(shapes.items()))
         for block in range(self.blocks):
-            for name, shape in sorted((self._mixer(block) | self._feed_forward()).items()):
+            parts = self._mixer(block) | self._feed_forward(block) | self._drafting(block)
+            for name, shape in sorted(parts.items()):
                 suffix = "" if name in ("ssm_a", "ssm_d") or "." in name else ".weight"
                 shapes[f"blk.{block}.{name}{suffix}"] = shape
         return [(name, shape, self._type(name, shape)) for name, shape in shapes.items()]
@@ -93,6 +94,21 @@ class Blueprint:
         kv_heads = self.parameters()["attention.head_count_kv"]
         kv_heads = kv_heads[block] if isinstance(kv_heads, tuple) else kv_heads
         shapes = {"attn_norm": (width,)}
+        if self.architecture.startswith("qwen35") and (block + 1) % 4 and not self._drafting(block):
+            inner, state = self.extra["ssm.inner_size"], self.extra["ssm.state_size"]
+            rank = self.extra["ssm.time_step_rank"]
+            channels = inner + 2 * self.extra["ssm.group_count"] * state
+            return shapes | {
+                "attn_qkv": (channels, width),
+                "attn_gate": (inner, width),
+                "ssm_conv1d": (channels, self.extra["ssm.conv_kernel"]),
+                "ssm_dt.bias": (rank,),
+                "ssm_a": (rank,),
+                "ssm_alpha": (rank, width),
+                "ssm_beta": (rank, width),
+                "ssm_norm": (state,),
+                "ssm_out": (width, inner),
+            }
         if not kv_heads:
             inner, state = self.extra["ssm.inner_size"], self.extra["ssm.state_size"]
             rank, groups = self.extra["ssm.time_step_rank"], self.extra["ssm.group_count"]
@@ -120,7 +136,8 @@ class Blueprint:
                 "attn_v_b": (heads, value, rank),
                 "attn_output": (width, heads * value),
             }
-        shapes["attn_q"] = (heads * self.head_size, width)
+        gated = self.architecture.startswith("qwen35")
+        shapes["attn_q"] = ((1 + gated) * heads * self.head_size, width)
         shapes["attn_k"] = shapes["attn_v"] = (kv_heads * self.head_size, width)
         shapes["attn_output"] = (width, heads * self.head_size)
         if self.architecture.startswith(("qwen3", "gemma3")):
@@ -129,14 +146,33 @@ class Blueprint:
             shapes["post_attention_norm"] = shapes["post_ffw_norm"] = (width,)
         return shapes
 
-    def _feed_forward(self):
-        stack, suffix = ((self.experts,), "_exps") if self.experts else ((), "")
+    def _feed_forward(self, block):
+        def matrices(suffix, hidden, *stack):
+            return {
+                f"ffn_gate{suffix}": (*stack, hidden, self.width),
+                f"ffn_up{suffix}": (*stack, hidden, self.width),
+                f"ffn_down{suffix}": (*stack, self.width, hidden),
+            }
+
+        norm = "post_attention_norm" if self.architecture.startswith("qwen35") else "ffn_norm"
+        shapes, found = {norm: (self.width,)}, self.parameters()
+        if not self.experts or block < found.get("leading_dense_block_count", 0):
+            return shapes | matrices("", found["feed_forward_length"])
+        if shared := found.get("expert_shared_count"):
+            shapes |= matrices("_shexp", shared * self.feed_forward)
+        if self.architecture == "qwen35moe":
+            shapes["ffn_gate_inp_shexp"] = (self.width,)
+        shapes["ffn_gate_inp"] = (self.experts, self.width)
+        return shapes | matrices("_exps", self.feed_forward, self.experts)
+
+    def _drafting(self, block):
+        if block < self.blocks - self.extra.get("nextn_predict_layers", 0):
+            return {}
         return {
-            "ffn_norm": (self.width,),
-            f"ffn_gate{suffix}": (*stack, self.feed_forward, self.width),
-            f"ffn_up{suffix}": (*stack, self.feed_forward, self.width),
-            f"ffn_down{suffix}": (*stack, self.width, self.feed_forward),
-        } | ({"ffn_gate_inp": (self.experts, self.width)} if self.experts else {})
+            "nextn.eh_proj.weight": (self.width, 2 * self.width),
+            "nextn.enorm.weight": (self.width,),
+            "nextn.hnorm.weight": (self.width,),
+        }
 
     def _type(self, name, shape):
         if len(shape) == 1 or shape[-1] < 32 or "norm" in name or "gate_inp" in name:
@@ -202,6 +238,25 @@ GPT_OSS_20B = replace(GPT_OSS_120B, name="gpt-oss-20b", blocks=24, experts=32)
 GEMMA3_27B = Blueprint(
     "gemma-3-27b", "gemma3", 62, 5376, 21504, 32, 16, 128, 262144, 131072, "Q4_K_M", tied=True,
     extra={"attention.sliding_window": 1024},
+)
+QWEN3_0_6B = Blueprint("Qwen3-0.6B", "qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, tied=True)
+QWEN35_9B = Blueprint(
+    "Qwen3.5-9B", "qwen35", 33, 4096, 12288, 16, 4, 256, 248320, 262144, "Q4_K_M",
+    extra={
+        "nextn_predict_layers": 1, "rope.dimension_count": 64,
+        "rope.dimension_sections": (11, 11, 10, 0), "ssm.conv_kernel": 4, "ssm.inner_size": 4096,
+        "ssm.state_size": 128, "ssm.time_step_rank": 32, "ssm.group_count": 16,
+    },
+)
+QWEN35_35B_A3B = replace(
+    QWEN35_9B, name="Qwen3.5-35B-A3B", architecture="qwen35moe", blocks=41, width=2048,
+    feed_forward=512, kv_heads=2, experts=256, experts_used=8,
+    extra=QWEN35_9B.extra | {"expert_shared_count": 1, "expert_shared_feed_forward_length": 512},
+)
+GLM47_FLASH = Blueprint(
+    "GLM-4.7-Flash", "deepseek2", 47, 2048, 1536, 20, 1, 576, 154880, 202752,
+    experts=64, experts_used=4,
+    extra=_latent(512, 64, 256, 256, 768, dense_blocks=1) | {"feed_forward_length": 10240},
 )
 GEMMA3N_E4B = Blueprint(
     "gemma-3n-E4B", "gemma3n", 35, 2048, 16384, 8, 2, 256, 262144, tied=True,

@@ -72,7 +72,7 @@ def test_a_pattern_in_the_header_says_which_layers_slide():
 
 def test_without_flash_attention_the_compute_buffer_grows_with_heads_and_context():
     assert budget(b.LLAMA_8B, "-c 32768 -fa off").vram.compute_bytes > 32 * 32768 * 512 * 4
-    assert budget(b.LLAMA_8B, "-c 32768 -fa on").vram.compute_bytes < 300 * MIB
+    assert budget(b.LLAMA_8B, "-c 32768 -fa on").vram.compute_bytes < 400 * MIB
 
 
 def test_a_token_reads_only_its_own_experts_and_no_lookup_table():

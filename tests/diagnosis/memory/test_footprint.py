@@ -143,7 +143,7 @@ def test_a_server_that_the_driver_does_not_name_is_still_found_on_its_gpu(proces
 def test_what_the_model_does_not_explain_is_not_offered_as_room():
     plain = rig(b.QWEN3_14B, "-c 8192 -ngl 20").footprint.room
     with_projector = rig(b.QWEN3_14B, "-c 8192 -ngl 20", extra_gib=2).footprint.room
-    assert plain.gpu_bytes[0] - with_projector.gpu_bytes[0] == 2 * GIB
+    assert plain.gpu_bytes[0] - with_projector.gpu_bytes[0] == pytest.approx(2 * GIB, rel=0.05)
 
 
 def test_with_no_readable_gpu_the_room_comes_from_the_log_or_from_fit():

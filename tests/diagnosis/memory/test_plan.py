@@ -27,7 +27,7 @@ def test_with_experts_on_the_cpu_two_gpus_need_an_uneven_split():
 
 def test_a_larger_micro_batch_comes_with_the_experts_that_make_room():
     after = larger_ubatch(rig(b.GPT_OSS_120B, "-c 65536 -ngl 99 --n-cpu-moe 25").footprint)
-    assert (after.ubatch, after.batch, after.n_cpu_moe) == (4096, 4096, 26)
+    assert (after.ubatch, after.batch, after.n_cpu_moe) == (4096, 4096, 27)
 
 
 def test_a_larger_micro_batch_moves_nothing_where_there_is_room():

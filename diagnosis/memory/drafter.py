@@ -1,0 +1,60 @@
+"""What drafts for a model, as a small model of its own: it has a cache and a compute buffer too."""
+
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from spilltop.diagnosis.memory.settings import Settings
+from spilltop.diagnosis.memory.shape import Layer, Shape
+from spilltop.diagnosis.memory.split import Split, split_for
+
+
+class Drafter(NamedTuple):
+    split: Split
+    settings: Settings
+    on_last_gpu: bool
+    """As MTP blocks are. A draft model is dealt out over the GPUs like its target."""
+
+
+def drafter_of(split: Split, settings: Settings) -> Drafter | None:
+    """None without drafting, or without the header of the model that does it."""
+    drafting, shape = settings.drafting, split.shape
+    source = drafting and (shape.draft if drafting.has_model else shape)
+    if not drafting or not source:
+        return None
+    own = replace(
+        settings,
+        drafting=None,
+        moe_cache_bytes=0,
+        cache_type_k=drafting.cache_type_k,
+        cache_type_v=drafting.cache_type_v,
+    )
+    if drafting.has_model:
+        own = replace(
+            own, gpu_layers=drafting.gpu_layers, n_cpu_moe=0, n_cpu_ffn=0, cpu_patterns=()
+        )
+        if not split.on_gpu:
+            own = replace(own, gpu_layers=0)
+        if source.mtp_layers and (drafting.mtp or not source.layers[0].weight_bytes):
+            return Drafter(split_for(_mtp_shape(source, with_ends=True), own), own, True)
+        return Drafter(split_for(source, own), own, False)
+    if not source.mtp_layers:
+        return None
+    mtp = _mtp_shape(shape, with_ends=False)
+    first = len(shape.layers) - len(mtp.layers)
+    by_pattern = bool(settings.cpu_patterns and split.kept_bytes[first - 1])
+    kept = tuple(
+        layer.expert_bytes if by_pattern or first + n < settings.n_cpu_moe else 0
+        for n, layer in enumerate(mtp.layers)
+    )
+    on_gpu = range(len(mtp.layers) if first in split.on_gpu else 0)
+    return Drafter(Split(mtp, on_gpu, kept), own, True)
+
+
+@lru_cache(maxsize=8)
+def _mtp_shape(shape: Shape, *, with_ends: bool) -> Shape:
+    """Without ends of its own, it uses the target's embedding and output layer."""
+    blocks = replace(shape, recurrent_width=0, has_mamba=False, mtp_layers=(), draft=None)
+    if with_ends:
+        return replace(blocks, layers=(*shape.mtp_layers, shape.layers[-1]))
+    return replace(blocks, layers=(*shape.mtp_layers, Layer()), lookup_bytes=0, tied_bytes=0)

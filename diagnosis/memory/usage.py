@@ -1,0 +1,99 @@
+"""What a server takes in each place: as measured, as logged, or else as modelled."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import astuple
+from msgspec.structs import replace as replace_fields
+
+from spilltop.diagnosis.activity.rates import total
+from spilltop.diagnosis.frame.memory import Memory, Usage
+from spilltop.diagnosis.memory.budget import (
+    Budget,
+    drafter_budget,
+    moe_cache_bytes,
+)
+from spilltop.diagnosis.memory.devices import Holding
+from spilltop.diagnosis.memory.drafting import drafting_bytes
+from spilltop.diagnosis.memory.placement import (
+    PlacementInputs,
+    logs_tensor_split,
+)
+from spilltop.diagnosis.memory.split import Split
+from spilltop.probes.readings.log import Buffer, Load
+from spilltop.probes.readings.sample import Server
+
+
+def measured(server: Server, holdings: Sequence[Holding]) -> Memory:
+    process, limit, claim = server.process, server.memory_limit, server.props.claim
+    file_bytes = process.file_bytes if process else None
+    mapped = sum(span.end - span.start for span in server.mapped)
+    return Memory(
+        vram_held_bytes=total([holding.held_bytes for holding in holdings]),
+        resident_bytes=total([process.anonymous_bytes, file_bytes]) if process else None,
+        swapped_bytes=process.swapped_bytes if process else None,
+        limit_bytes=limit.limit_bytes if limit else None,
+        model_resident_share=None if file_bytes is None else _share(file_bytes, mapped),
+        claimed_gpu_share=_share(claim.vram_bytes, claim.size_bytes) if claim else None,
+    )
+
+
+def with_usage(
+    memory: Memory, split: Split | None, budget: Budget | None, inputs: PlacementInputs
+) -> Memory:
+    load, settings = inputs.load, inputs.settings
+    if split and settings.drafting:
+        drafting = drafting_bytes(split, settings, inputs.gpus)
+        memory = replace_fields(memory, drafting_bytes=drafting)
+    kinds = {buffer.kind for buffer in load.buffers}
+    if kinds != {"weights", "kv", "compute"} or logs_tensor_split(load):
+        vram, ram = budget or (None, None)
+        return replace_fields(memory, vram=vram, ram=ram)
+    unlogged = _unlogged(split, inputs) if split else Budget(Usage(), Usage())
+    vram = _logged(load, lambda buffer: buffer.on_gpu and not _is_remote(buffer))
+    remote = _logged(load, _is_remote)
+    ram = _logged(load, lambda buffer: not buffer.on_gpu) + unlogged.ram
+    if budget:  # The log gives the mapped span, which can take in weights that went to a GPU.
+        ram = replace_fields(ram, weight_bytes=budget.ram.weight_bytes)
+    if vram.weight_bytes:
+        vram += unlogged.vram
+    else:
+        remote += unlogged.vram
+    estimate = any(usage.total_bytes for usage in unlogged)
+    return replace_fields(
+        memory, vram=vram, ram=ram, remote=remote if remote.total_bytes else None, estimate=estimate
+    )
+
+
+def _unlogged(split: Split, inputs: PlacementInputs) -> Budget:
+    """A `Load` has no cache of experts, no draft model, and only the larger compute buffer."""
+    settings = inputs.settings
+    vram, ram = drafter_budget(split, settings, inputs.gpus)
+    if settings.drafting and not settings.drafting.has_model:
+        vram, ram = (Usage(compute_bytes=usage.compute_bytes) for usage in (vram, ram))
+    return Budget(vram + Usage(moe_cache_bytes(split, settings)), ram)
+
+
+def _logged(load: Load, counts: Callable[[Buffer], bool]) -> Usage:
+    def sum_of(kind: str) -> int:
+        return sum(b.size_bytes for b in load.buffers if b.kind == kind and counts(b))
+
+    return Usage(sum_of("weights"), sum_of("kv"), sum_of("compute"))
+
+
+def _is_remote(buffer: Buffer) -> bool:
+    return buffer.device.startswith("RPC")
+
+
+def mostly_remote(memory: Memory) -> Memory:
+    """With no log to divide it, all that the local GPUs do not hold is on the other machines."""
+    if not memory.estimate or memory.vram is None or not memory.vram.total_bytes:
+        return memory
+    parts = astuple(memory.vram)
+    share = min((memory.vram_held_bytes or 0) / sum(parts), 1)
+    local = [round(share * part) for part in parts]
+    remote = Usage(*(part - here for part, here in zip(parts, local, strict=True)))
+    return replace_fields(memory, vram=Usage(*local), remote=remote)
+
+
+def _share(part: int, whole: int) -> float | None:
+    return round(min(part / whole, 1.0), 3) if whole > 0 else None

@@ -1,0 +1,1 @@
+"""What `spilltop fit` is asked, and how it answers."""
