@@ -5,7 +5,13 @@ from typing import Literal
 from msgspec import Struct
 
 Notice = Literal[
-    "no-gpu-support", "no-gpu-found", "gpu-init-failed", "driver-too-old", "no-kernel-image"
+    "no-gpu-support",
+    "no-gpu-found",
+    "gpu-init-failed",
+    "driver-too-old",
+    "no-kernel-image",
+    "igpu-dropped",
+    "debug-build",
 ]
 """`no-gpu-found` is all that current builds and Ollama say, whether build or driver is at fault."""
 BufferKind = Literal["weights", "kv", "compute"]
@@ -28,6 +34,7 @@ EndingKind = Literal[
     "segfault",
     "illegal-instruction",
     "abort",
+    "killed",
 ]
 
 
@@ -62,6 +69,17 @@ class Load(Struct, frozen=True):
     cuda_architectures: tuple[int, ...] | None = None
     """As llama.cpp prints them: 860 is compute capability 8.6."""
     notices: tuple[Notice, ...] = ()
+    draft_buffers: tuple[Buffer, ...] = ()
+    """Of a draft model, or of the second context that MTP takes."""
+    moe_cache_bytes: int | None = None
+    fit_target_bytes: int | None = None
+    """What `--fit` meant to leave free."""
+    fit_shortfall_bytes: int | None = None
+    """What it had to take off the GPUs for that."""
+    ops_on_cpu: tuple[str, ...] = ()
+    """Those that a layer's GPU does not support, as llama.cpp names them: Flash Attention."""
+    graph_splits: int | None = None
+    """For one token."""
 
 
 class LoggedError(Struct, frozen=True):
@@ -142,3 +160,5 @@ class Log(Struct, frozen=True):
     requests: tuple[LoggedRequest, ...] = ()
     """Those that the log has added to since the previous Sample."""
     ending: Ending | None = None
+    saved: bool = False
+    """It is read from a file after the event, and is all that is known of the server."""
