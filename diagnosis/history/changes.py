@@ -21,6 +21,7 @@ _FACTS = {
     "version": "build",
     "driver": "driver",
     "backend": "backend",
+    "context_tokens": "context",
     "gpu_layers": "GPU layers",
     "cpu_expert_layers": "layers with experts on the CPU",
     "allowed_cpus": "CPUs allowed",
@@ -40,7 +41,11 @@ class Change(NamedTuple):
 
 
 def setup_of(
-    server: Server, gpus: Iterable[Gpu], backend: str | None, placement: Placement | None
+    server: Server,
+    gpus: Iterable[Gpu],
+    backend: str | None,
+    placement: Placement | None,
+    context_tokens: int | None,
 ) -> Setup:
     drivers = sorted({gpu.card.driver_version for gpu in gpus if gpu.card.driver_version})
     return Setup(
@@ -52,6 +57,8 @@ def setup_of(
         gpu_layers=placement.gpu_layers if placement else None,
         cpu_expert_layers=placement.cpu_expert_layers if placement else None,
         allowed_cpus=len(server.cores.allowed) if server.cores else None,
+        # Where no flag gives it, as when Ollama or --fit has chosen.
+        context_tokens=None if "--ctx-size" in server.launch.flags else context_tokens,
     )
 
 

@@ -21,7 +21,7 @@ def compare_with_past(server: Server, frame: ServerFrame) -> Comparison | None:
     old = next((run for run in others if run.server_id == frame.id), None)
     if old is None:
         return None
-    setup = setup_of(server, (), frame.backend, frame.placement)
+    setup = setup_of(server, (), frame.backend, frame.placement, frame.context_tokens)
     settings = changed_flags(old.setup, setup) + changed_variables(old.setup, setup)
     changed = {name: (before, after) for name, before, after in settings}
     if (old.model, old.quant) != (frame.model, frame.quant):

@@ -1,6 +1,7 @@
 """Sums a run up, and picks the earlier runs that are worth comparing it with."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from spilltop.probes.readings.past import PastRun
 from spilltop.probes.readings.sample import Sample, Server
 
 COMPARED_SETUPS = 4
+STEADY_AFTER_S = 2.0  # a tick that a phase only partly fills reads too low
 
 
 def summary_of(sample: Sample, server: Server, frame: ServerFrame) -> PastRun:
@@ -29,11 +31,13 @@ def summary_of(sample: Sample, server: Server, frame: ServerFrame) -> PastRun:
         quant=quant,
         weight_bytes=weight_bytes,
         cpu_weight_bytes=frame.placement.cpu_weight_bytes if frame.placement else None,
-        setup=setup_of(server, sample.survey.gpus, frame.backend, frame.placement),
+        setup=setup_of(
+            server, sample.survey.gpus, frame.backend, frame.placement, frame.context_tokens
+        ),
         decode=tuple(timings_of(frame.requests, "decode")),
         prefill=tuple(timings_of(frame.requests, "prefill")),
-        last_decode_tokens_per_s=frame.recent_tokens_per_s.get("decode"),
-        last_prefill_tokens_per_s=frame.recent_tokens_per_s.get("prefill"),
+        last_decode_tokens_per_s=_last_speed(frame, attrgetter("decode_tokens_per_s")),
+        last_prefill_tokens_per_s=_last_speed(frame, attrgetter("prefill_tokens_per_s")),
     )
 
 
@@ -86,6 +90,12 @@ def by_setup(runs: Iterable[PastRun]) -> list[list[PastRun]]:
 
 def is_process(run: PastRun, pid: int | None, started_at: float) -> bool:
     return pid is not None and (run.pid, run.started_at) == (pid, started_at)
+
+
+def _last_speed(frame: ServerFrame, of: Callable[[object], float | None]) -> float | None:
+    """Of a request, or else of the server as a whole."""
+    steady = (frame.phase_elapsed_s or 0) >= STEADY_AFTER_S
+    return next(filter(None, map(of, reversed(frame.requests))), of(frame) if steady else None)
 
 
 def _hardware(sample: Sample, server: Server) -> str:

@@ -30,6 +30,7 @@ class Setup(Struct, frozen=True):
     gpu_layers: int | None = None
     cpu_expert_layers: int | None = None
     allowed_cpus: int | None = None
+    context_tokens: int | None = None
 
 
 class PastRun(Struct, frozen=True):

@@ -176,7 +176,16 @@ def _is_due(stored: PastRun | None, now: PastRun, goes_on: bool) -> bool:
 
 
 _summed_up = attrgetter(
-    "id", "model", "quant", "version", "backend", "placement", "requests", "recent_tokens_per_s"
+    "id",
+    "model",
+    "quant",
+    "version",
+    "backend",
+    "placement",
+    "context_tokens",
+    "requests",
+    "decode_tokens_per_s",
+    "prefill_tokens_per_s",
 )
 # Each of these may be learnt a little late.
 _looked_up_by = attrgetter("server_id", "hardware", "model", "quant", "weight_bytes")

@@ -52,15 +52,16 @@ def judge(case: Case) -> Answer:
     if not case.server.past:
         return None
     model = model_of(case.server)
-    setups = by_setup(run for run in case.server.past if model_in(run) == model)
+    timed = (run for run in case.server.past if run.decode or run.prefill)
+    setups = by_setup(run for run in timed if model_in(run) == model)
     if not setups:
         return None
     pairings = [pairing for phase in PHASES for pairing in _pairings(case, phase, setups)]
     if not pairings:
         return CannotTell("no request so far is like one of an earlier run")
-    setup = setup_of(
-        case.server, case.survey.gpus, case.footprint.backend, case.footprint.placement
-    )
+    held = case.footprint
+    context_tokens = held.settings.context_tokens
+    setup = setup_of(case.server, case.survey.gpus, held.backend, held.placement, context_tokens)
     slower = [pairing for pairing in pairings if pairing.is_slower(setup)]
     if not slower:
         return CLEAR

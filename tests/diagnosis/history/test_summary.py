@@ -1,8 +1,8 @@
 from msgspec.structs import replace
 
-from spilltop.diagnosis.history.summary import merged, worth_comparing
+from spilltop.diagnosis.history.summary import merged, summary_of, worth_comparing
 from spilltop.probes.readings.past import Timing
-from tests.support.past import past_run
+from tests.support.past import Served, past_run
 
 
 def test_a_long_run_keeps_a_few_requests_of_each_depth():
@@ -19,3 +19,14 @@ def test_many_reloads_do_not_push_out_the_set_up_before():
     other = past_run(60, model="other", server_id="llama.cpp-2")
     chosen = worth_comparing(past_run(70), [fast, *reloads, other])
     assert chosen == (reloads[-1], reloads[-2], reloads[0], fast)
+
+
+def test_without_requests_only_a_steady_speed_is_remembered():
+    scene = Served()
+
+    def remembered(elapsed_s):
+        frame = replace(scene.frame.servers[0], decode_tokens_per_s=9.0, phase_elapsed_s=elapsed_s)
+        sample = scene.samples[-1]
+        return summary_of(sample, sample.servers[0], frame).last_decode_tokens_per_s
+
+    assert (remembered(0.4), remembered(5)) == (None, 9.0)
