@@ -8,7 +8,7 @@ from spilltop.diagnosis.activity.interval import Interval, interval_between
 from spilltop.diagnosis.frame import Frame, ServerFrame
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.frame.machine import GpuFrame
-from spilltop.diagnosis.rules import RULES
+from spilltop.diagnosis.rules.listed import RULES
 from spilltop.diagnosis.rules.runner import ranked
 from spilltop.diagnosis.runs.history import Run, RunHistory
 from spilltop.diagnosis.runs.oom_kills import OomKills
@@ -73,7 +73,7 @@ class Diagnosis:
     ) -> tuple[ServerFrame, tuple[Finding, ...]]:
         loads = self._history.loads_by(server.launch)
         frame, findings = self._servers[run].update(server, interval, loads)
-        comparison = self._history.record(run, server, frame)
+        comparison = self._history.record(run, server, frame, self._servers[run].fixes)
         return replace(frame, id=run.server_id, comparison=comparison), findings
 
     def _diagnose_machine(self, interval: Interval) -> tuple[Verdict, tuple[Finding, ...]]:

@@ -9,16 +9,20 @@ from spilltop.diagnosis.activity.phase import PhaseDetector
 from spilltop.diagnosis.activity.rates import rate
 from spilltop.diagnosis.activity.state import INFERRED_SOURCES, Activity
 from spilltop.diagnosis.activity.timeline import worked_s
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.frame.finding import Finding
 from spilltop.diagnosis.frame.phase import ProfiledPhase, WorkPhase
 from spilltop.diagnosis.hotspots.profiles import HotspotTracker
 from spilltop.diagnosis.memory.footprint import FootprintTracker
+from spilltop.diagnosis.requests.gaps import request_gaps
 from spilltop.diagnosis.rules.base import Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.runner import RAISE_AFTER_S, RuleRunner
 from spilltop.diagnosis.runs.history import Run
-from spilltop.diagnosis.runs.naming import model_name, request_gaps
+from spilltop.diagnosis.runs.naming import model_name
+from spilltop.diagnosis.speed.account import account
+from spilltop.diagnosis.speed.decode import SpeedTracker
 from spilltop.diagnosis.verdict import verdict
 from spilltop.probes.readings.api import Totals
 from spilltop.probes.readings.sample import Server
@@ -34,12 +38,17 @@ class ServerDiagnosis:
         self._detector = PhaseDetector(now)
         self._footprints = FootprintTracker()
         self._hotspots = HotspotTracker()
+        self._speed = SpeedTracker()
         self._previous: Server | None = None
         self._totals = Totals()
         self._worked_at: float | None = None
         self._speeds: dict[WorkPhase, float] = {}
         self._profiled_phase: ProfiledPhase | None = None
         self._tool = "perf"
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        return self._rules.fixes
 
     def update(
         self, server: Server, interval: Interval, loads: tuple[Run, ...] = ()
@@ -57,6 +66,9 @@ class ServerDiagnosis:
         if server.profile:
             self._tool = server.profile.tool
             self._hotspots.add(server.profile.hits, detector.timeline.phase_at)
+        requests = detector.tracker.requests
+        live = activity.decode_tokens_per_s if activity.phase == moment.phase == "decode" else None
+        self._speed.meter.update(live, moment.duration_s, requests)
         case = Case(
             server=server,
             host=sample.host,
@@ -67,8 +79,9 @@ class ServerDiagnosis:
             now=moment,
             evidence=self._evidence,
             profiles=self._hotspots.profiles(self._tool),
-            requests=detector.tracker.requests,
+            requests=requests,
             recent_tokens_per_s=self._speeds,
+            speed=self._speed.update(server, footprint, sample.host, sample.survey.gpus, requests),
             loads=loads,
         )
         findings = self._rules.update(case, sample.wall_time, working=working)
@@ -115,6 +128,7 @@ class ServerDiagnosis:
             prefill_progress=activity.prefill_progress,
             prefill_left_s=activity.prefill_left_s,
             recent_tokens_per_s=self._speeds,
+            speed=account(case.speed, self._evidence.decode, findings),
             placement=footprint.placement,
             memory=footprint.memory,
             cpu=moment.cpu,

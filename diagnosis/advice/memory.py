@@ -14,6 +14,7 @@ from spilltop.diagnosis.memory.settings import DEFAULT_FIT_MARGIN_BYTES, Setting
 from spilltop.diagnosis.memory.shape import Shape
 from spilltop.diagnosis.memory.split import Split, split_for
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.speed.setup import usual_speed_up
 from spilltop.diagnosis.text import GIB, counted, plain, size
 from spilltop.probes.readings.gpu import Gpu, GpuProcess
 
@@ -52,8 +53,13 @@ class Planner:
         return search.is_whole(split_for(self.shape, settings), settings)
 
     def speed_up(self, after: Settings, before: Settings | None = None) -> float:
+        """Of decode, by the token budget."""
+        speed = self.case.speed
+        old, new = speed.placed(before) if before else speed.tokens_per_s, speed.placed(after)
+        if old and new:
+            return new / old
         split = split_for(self.shape, before) if before else self.split
-        return search.speed_up(split, before or self.now, after)
+        return usual_speed_up(split, before or self.now, after)
 
     def smaller_caches(self, settings: Settings) -> Iterator[Settings]:
         """Ways to make these settings fit by shrinking the KV cache, the least costly first."""
@@ -87,7 +93,9 @@ class Planner:
                 flags["--flash-attn"] = "on"
             if now.gpu_layers is None and len(flags) > 1:
                 flags.pop("--n-gpu-layers", None)  # With room made, it places them by itself.
-        return replace(fix, flags=flags)
+        changes = abs(self.speed_up(after) - 1) >= NOTICEABLE_SPEED_UP - 1
+        predicted = self.case.speed.placed(after) if changes else None
+        return replace(fix, flags=flags, predicted_tokens_per_s=predicted)
 
     def _outcome(self, after: Settings) -> str:
         split = split_for(self.shape, after)
@@ -96,7 +104,7 @@ class Planner:
         left, gain = f"leaves {size(split.cpu_weight_bytes)} on the CPU", self.speed_up(after)
         return (
             f"{left}, for about {gain:.1f}x the decode speed"
-            if gain > NOTICEABLE_SPEED_UP
+            if gain > NOTICEABLE_SPEED_UP and not self.case.speed.budget
             else left
         )
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from spilltop.diagnosis.advice.dialects.neutral import Dialect, Spelling
 from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.text import speed
 
 CHOICES_SHOWN = 2
 
@@ -22,12 +23,13 @@ class Advice(NamedTuple):
     predicted_tokens_per_s: float | None
 
 
-def advise(fixes: Iterable[Fix], dialect: Dialect) -> Advice:
+def advise(fixes: Iterable[Fix], dialect: Dialect, tokens_per_s: float | None = None) -> Advice:
     choices = list(islice(_possible(fixes, dialect), CHOICES_SHOWN))
     choices = choices or [Fix("no setting of this server changes it")]
     spellings = [_spelt(fix, dialect) for fix in choices]
     words = "; or ".join(
-        _words(fix, spelling, dialect) for fix, spelling in zip(choices, spellings, strict=True)
+        _words(fix, spelling, dialect) + _gain(tokens_per_s, fix)
+        for fix, spelling in zip(choices, spellings, strict=True)
     )
     if places := dialect.where_to_set(spellings):
         words += f" ({'; '.join(places)})"
@@ -43,7 +45,7 @@ def _possible(fixes: Iterable[Fix], dialect: Dialect) -> Iterator[Fix]:
         if adapted := dialect.adapt(fix):
             yield adapted
         elif fix.step:
-            yield Fix(fix.text, step=fix.step)
+            yield Fix(fix.text, step=fix.step, predicted_tokens_per_s=fix.predicted_tokens_per_s)
 
 
 def _spelt(fix: Fix, dialect: Dialect) -> Spelling:
@@ -69,6 +71,13 @@ def _words(fix: Fix, spelling: Spelling, dialect: Dialect) -> str:
     if removals:
         words += f" ({removals})"
     return f"{words} `{fix.command}`" if words and fix.command else words or fix.command
+
+
+def _gain(tokens_per_s: float | None, fix: Fix) -> str:
+    if not (after := fix.predicted_tokens_per_s):
+        return ""
+    rough = f"about {after:.{0 if after >= 10 else 1}f} tok/s"
+    return f": {speed(tokens_per_s)} → {rough}" if tokens_per_s else f": {rough}"
 
 
 def _old_setting(flag: str, fix: Fix, dialect: Dialect) -> str:

@@ -22,3 +22,5 @@ class Comparison(Struct, frozen=True):
     cpu_weight_bytes: Measure
     like_depth: bool = False
     """Whether the decode speeds were taken at a like context depth."""
+    predicted_decode_tokens_per_s: float | None = None
+    """Where the restart followed a fix: what that fix promised."""

@@ -10,6 +10,7 @@ from spilltop.diagnosis.frame.phase import Phase, ProfiledPhase, WorkPhase
 from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.memory.footprint import Footprint
 from spilltop.diagnosis.runs.history import Run
+from spilltop.diagnosis.speed.decode import DecodeSpeed
 from spilltop.probes.readings.gpu import Gpu, GpuSurvey
 from spilltop.probes.readings.kinds import Traits
 from spilltop.probes.readings.sample import Server
@@ -32,6 +33,7 @@ class Case:
     profiles: dict[ProfiledPhase, PhaseProfile]
     requests: tuple[Request, ...]
     recent_tokens_per_s: dict[WorkPhase, float]
+    speed: DecodeSpeed
     loads: tuple[Run, ...]
     """The models that this server's manager has loaded lately, oldest first."""
 

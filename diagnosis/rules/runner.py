@@ -1,21 +1,22 @@
 """Runs the rules, debounces their answers and tells causes from symptoms."""
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.advice.wording import advise
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding
 from spilltop.diagnosis.rules.base import Answer, CannotTell, Clear, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.cost import costed
 
 RAISE_AFTER_S = 1.5  # two ticks running, on top of the rule's own window
 CLEAR_AFTER_S = 3.5
 
-WARNING_SHARE = 0.2  # of the user's time: a warning is worth a restart
+UNKNOWN_LOST_SHARE = 0.4  # where a finding of unknown cost ranks
 SUSPECTS_SHOWN = 3
 
 FAILED = "a fault in spilltop"
@@ -32,6 +33,12 @@ class _RuleState:
     disagreed_s: float = 0.0
     """How long the answers have contradicted the finding's severity, or its absence."""
 
+    @property
+    def warns(self) -> bool:
+        """Or is about to."""
+        faults = (self.finding, self.answer if isinstance(self.answer, Firing) else None)
+        return any(fault and fault.severity != "info" for fault in faults)
+
 
 class RuleRunner:
     def __init__(self, rules: Sequence[Rule], raise_after_s: float = RAISE_AFTER_S) -> None:
@@ -39,13 +46,18 @@ class RuleRunner:
         self._raise_after_s = raise_after_s
 
     def update(self, case: Case, time: float, *, working: bool) -> tuple[Finding, ...]:
+        explained = False
         for state in self._states:
+            if explained and state.rule.last_resort:
+                state.answer, state.finding, state.disagreed_s = None, None, 0.0
+                continue
             try:
                 self._debounce(state, state.rule.judge(case), case, time, working)
             except Exception as error:
                 reason = f"{FAILED}: {type(error).__name__}: {error}"[:LONGEST_REASON]
                 state.answer, state.finding, state.disagreed_s = CannotTell(reason), None, 0.0
                 warnings.warn(f"{FAILED}: {state.rule.id}", stacklevel=1)
+            explained |= state.rule.slows_decode and state.warns
         raised = {state.rule.id: state.finding for state in self._states if state.finding}
         return ranked(
             [
@@ -54,6 +66,12 @@ class RuleRunner:
                 if state.finding
             ]
         )
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        """Of the findings that are raised."""
+        firings = (state.answer for state in self._states if state.finding)
+        return tuple(fix for each in firings if isinstance(each, Firing) for fix in each.fixes)
 
     def label(self, finding: Finding) -> str:
         return next(state.rule.label for state in self._states if state.rule.id == finding.id)
@@ -77,7 +95,8 @@ class RuleRunner:
     def _debounce(
         self, state: _RuleState, answer: Answer, case: Case, time: float, working: bool
     ) -> None:
-        firing = _by_cost(answer) if isinstance(answer, Firing) else None
+        answer = costed(answer, state.rule, case.speed) if isinstance(answer, Firing) else answer
+        firing = answer if isinstance(answer, Firing) else None
         rise = _rank(firing) - _rank(state.finding)
         if not rise:
             state.disagreed_s = 0.0
@@ -93,22 +112,18 @@ class RuleRunner:
 
 
 def ranked(findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """Root causes first, each counting as gravely as its gravest symptom. Ties keep their order."""
+    """Root causes first, each as grave as its gravest symptom, and then the costliest."""
 
     def severity_rank(finding: Finding) -> int:
         symptoms = (f for f in findings if f.caused_by == finding.id and f.pid == finding.pid)
         return max(SEVERITY_RANK[f.severity] for f in (finding, *symptoms))
 
-    return tuple(sorted(findings, key=lambda f: (f.caused_by is not None, -severity_rank(f))))
+    def order(finding: Finding) -> tuple[bool, int, float]:
+        lost = UNKNOWN_LOST_SHARE if finding.lost_time_share is None else finding.lost_time_share
+        # In tenths, so that two of like cost do not trade places from one second to the next.
+        return finding.caused_by is not None, -severity_rank(finding), -round(lost, 1)
 
-
-def _by_cost(firing: Firing) -> Firing:
-    cheap = firing.lost_time_share is not None and firing.lost_time_share < WARNING_SHARE
-    return (
-        dataclasses.replace(firing, severity="info")
-        if cheap and firing.severity == "warning"
-        else firing
-    )
+    return tuple(sorted(findings, key=order))
 
 
 def _rank(fault: Firing | Finding | None) -> int:
@@ -116,7 +131,7 @@ def _rank(fault: Firing | Finding | None) -> int:
 
 
 def _finding(state: _RuleState, firing: Firing, case: Case, time: float) -> Finding:
-    advice = advise(firing.fixes, case.dialect)
+    advice = advise(firing.fixes, case.dialect, case.speed.measured_tokens_per_s)
     return Finding(
         id=state.rule.id,
         severity=firing.severity,
@@ -127,7 +142,7 @@ def _finding(state: _RuleState, firing: Firing, case: Case, time: float) -> Find
         fix_flags=advice.flags,
         fix_remove=advice.remove,
         fix_env=advice.env,
-        predicted_tokens_per_s=advice.predicted_tokens_per_s,
+        predicted_tokens_per_s=(after := advice.predicted_tokens_per_s) and round(after, 2),
         lost_time_share=firing.lost_time_share and round(firing.lost_time_share, 2),
         suspects=firing.suspects[:SUSPECTS_SHOWN],
         raised_time=state.finding.raised_time if state.finding else time,

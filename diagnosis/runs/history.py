@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.frame.comparison import Changes, Comparison
 from spilltop.diagnosis.runs.comparison import compare
@@ -27,6 +30,8 @@ class Run:
     """Whether its id is final: it has taken an earlier run's, or has started up without."""
     frame: ServerFrame | None = None
     """The latest one in which the model was loaded."""
+    fixes: Sequence[Fix] = ()
+    """The last that were advised."""
 
     @property
     def settings(self) -> dict[str, str]:
@@ -76,16 +81,22 @@ class RunHistory:
             return ()
         return tuple(r for r in self._runs if manager in (r.launch.manager_pid, r.launch.pid))
 
-    def record(self, run: Run, server: Server, frame: ServerFrame) -> Comparison | None:
+    def record(
+        self, run: Run, server: Server, frame: ServerFrame, fixes: Sequence[Fix] = ()
+    ) -> Comparison | None:
         """Note the run's state, and compare it with the server's run before."""
         if frame.model is None or frame.phase == "loading" or server.state in _STARTING:
             return None
         # A server that sleeps, or is on its way out, no longer shows where its weights were.
         if run.frame is None or (frame.phase != "sleeping" and server.state != "unreachable"):
-            run.frame = frame
+            run.frame, run.fixes = frame, fixes or run.fixes
         for old in reversed(self._runs):
             if old.ended and old.frame and old.server_id == run.server_id:
-                return compare(old.frame, run.frame, changed_settings(old, run))
+                changed = changed_settings(old, run)
+                promised = _promised(old.fixes, changed)
+                return replace(
+                    compare(old.frame, run.frame, changed), predicted_decode_tokens_per_s=promised
+                )
         return None
 
     def _begin(self, server: Server, now: float) -> Run:
@@ -108,6 +119,21 @@ class RunHistory:
             in_use = any(run.server_id == old.server_id for run in self._running.values())
             if not new.identified and not in_use:
                 new.server_id, new.identified = old.server_id, True
+
+
+def _promised(fixes: Sequence[Fix], changed: Changes) -> float | None:
+    """By the fix that the restart follows most closely, and does not contradict."""
+
+    def agreement(fix: Fix) -> int:
+        asked = dict.fromkeys(fix.remove) | {n: str(v) for n, v in fix.flags.items()} | {**fix.env}
+        agreed = [changed[name][1] == value for name, value in asked.items() if name in changed]
+        return len(agreed) if all(agreed) else 0
+
+    followed = max(
+        (fix for fix in fixes if fix.predicted_tokens_per_s), key=agreement, default=None
+    )
+    after = followed.predicted_tokens_per_s if followed and agreement(followed) else None
+    return after and round(after, 2)
 
 
 def changed_settings(before: Run, after: Run) -> Changes:

@@ -16,9 +16,9 @@ from spilltop.diagnosis.speed.description import GpuDevice, Step
 from spilltop.diagnosis.speed.estimate import token_budget
 from spilltop.diagnosis.speed.hardware import cpu_device, gpu_device, is_arm, shares_of
 from spilltop.diagnosis.speed.work import crossings_of, draft_of, work_of
-from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.gpu import Card, Gpu
 from spilltop.probes.readings.sample import Server
-from spilltop.probes.readings.system import Cores, Host
+from spilltop.probes.readings.system import Cores, Host, Processor
 
 DRAFT_FLAGS = ("--model-draft", "--spec-type")
 """Without these, a server does not draft."""
@@ -31,6 +31,9 @@ _VRAM_SETTINGS = (
     "ubatch", "swa_full",
 )  # fmt: skip
 _USUAL_BITS_PER_WEIGHT = 4.9
+_USUAL_HOST = Host(Processor(logical_cpus=16, features=("avx2",)))
+_USUAL_GPU = Gpu(Card(0, "nvidia", "", bandwidth_bytes_per_s=450e9))
+_USUAL_DEPTH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -162,3 +165,10 @@ def setup_of(
         backend=footprint.backend,
         old_build=bool(build and int(build[1]) < _FIRST_BUILD_OF_2025),
     )
+
+
+def usual_speed_up(split: Split, settings: Settings, after: Settings) -> float:
+    """How many times faster decode gets on an ordinary desktop, for unknown hardware."""
+    setup = Setup(split, settings, _USUAL_HOST, (_USUAL_GPU,))
+    old, new = (each.budget(_USUAL_DEPTH_TOKENS) for each in (setup, setup.placed(after)))
+    return 1 if isinstance(old, Missing) or isinstance(new, Missing) else old.seconds / new.seconds

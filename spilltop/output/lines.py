@@ -52,6 +52,8 @@ def describe(finding: Finding, name_server: bool) -> Iterator[str]:
 def describe_steps(finding: Finding) -> Iterator[str]:
     if steps := fix_steps(finding):
         yield plain(f"  apply: {'; '.join(f'{verb} {what}' for verb, what in steps.items())}")
+    for suspect in finding.suspects:
+        yield plain(f"  suspect: {suspect.cause} ({suspect.why}); to check: {suspect.check}")
 
 
 def fix_steps(finding: Finding) -> dict[str, str]:

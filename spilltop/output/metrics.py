@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from typing import get_args
 
+from msgspec.structs import asdict
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
@@ -32,6 +33,11 @@ HELP = {
     "server_phase": "1 for the phase that it is in.",
     "server_tokens_per_second": "Speed of the phase, while it runs.",
     "server_recent_tokens_per_second": "Speed of the phase when it last ran.",
+    "server_decode_tokens_per_second": "Decode speed: measured, expected with its range, and best.",
+    "server_decode_depth_tokens": "The context depth at which decode was measured.",
+    "server_token_seconds": "A decoded token's time, by part.",
+    "server_request_seconds": "The last finished request's time, by part.",
+    "server_draft_accepted_ratio": "Share of drafted tokens that the last request accepted.",
     "server_first_token_seconds": "Time to first token of the latest request that has one.",
     "server_context_tokens": "Context over all slots.",
     "server_slots": "Slots in all.",
@@ -178,9 +184,23 @@ def _server(server: ServerFrame) -> Iterator[Series]:
     for phase, profile in server.profiles.items():
         for symbol_class, share in profile.class_shares.items():
             yield "server_profile_ratio", share, {"phase": phase, "class": symbol_class}
+    yield from _budgets(server)
     yield from _server_memory(server)
     yield from _pressure("server", server.pressure)
     yield from _paging("server", server.paging)
+
+
+def _budgets(server: ServerFrame) -> Iterator[Series]:
+    for kind in ("measured", "expected", "expected_low", "expected_high", "best"):
+        value = getattr(server.speed, f"{kind}_tokens_per_s")
+        yield "server_decode_tokens_per_second", value, {"kind": kind}
+    yield "server_decode_depth_tokens", server.speed.depth_tokens, {}
+    for part, seconds in server.speed.budget_s.items():
+        yield "server_token_seconds", seconds, {"part": part}
+    if last := next((request for request in reversed(server.requests) if request.finished), None):
+        for name, spent_s in asdict(last.budget_s).items():
+            yield "server_request_seconds", spent_s, {"part": name}
+        yield "server_draft_accepted_ratio", last.draft_accepted_share, {}
 
 
 def _server_memory(server: ServerFrame) -> Iterator[Series]:

@@ -9,6 +9,7 @@ from spilltop.diagnosis.frame import Frame, ServerFrame
 from spilltop.diagnosis.frame.comparison import Comparison
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.rules.runner import ranked
+from spilltop.diagnosis.speed.words import describe_parts, describe_range
 from spilltop.diagnosis.text import plain, setting, size, speed
 from spilltop.output import lines
 
@@ -128,6 +129,10 @@ def _server_lines(server: ServerFrame) -> Iterator[str]:
     yield f"  phase: {server.phase}{' (inferred)' if server.phase_inferred else ''}"
     if speeds := server.recent_tokens_per_s:
         yield "  speed: " + ", ".join(f"{phase} {speed(v)} tok/s" for phase, v in speeds.items())
+    if rated := describe_range(server.speed):
+        yield f"  decode: {rated}"
+    if parts := describe_parts(server.speed):
+        yield f"  a token takes {parts}"
     if (placement := server.placement) and placement.gpu_layers is not None:
         on_cpu, total = placement.cpu_weight_bytes, placement.total_layers or "its"
         yield (
@@ -150,3 +155,5 @@ def _changes(comparison: Comparison) -> Iterator[str]:
     ):
         if measure.before and measure.after:
             yield f"{phase} {speed(measure.before)} to {speed(measure.after)} tok/s"
+    if predicted := comparison.predicted_decode_tokens_per_s:
+        yield f"predicted {speed(predicted)} tok/s"

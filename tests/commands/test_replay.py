@@ -31,6 +31,7 @@ def test_the_demo_goes_from_healthy_through_offloaded_to_thrashing_and_says_simu
     labels = [
         frame["verdict"]["label"] for frame in frames if frame["verdict"]["level"] != "waiting"
     ]
+    labels = [label for label in labels if label not in ("UNRATED", "RAM TIGHT")]  # in between
     assert [label for label, _ in groupby(labels)] == ["HEALTHY", "OFFLOAD", "THRASHING"]
     assert all(gpu["simulated"] for frame in frames for gpu in frame["gpus"])
 

@@ -69,7 +69,7 @@ def test_an_ignored_finding_is_never_raised():
     assert scene.play("decode", **CROWDED).verdict.level == "ok"
 
 
-def test_a_healthy_verdict_gives_the_share_of_the_ceiling_and_what_was_not_checked():
+def test_a_healthy_verdict_says_what_bounds_it_and_what_was_not_checked():
     model = QWEN3_14B.reading()
     card = Card(0, "nvidia", "RTX 3090", bandwidth_bytes_per_s=936e9)
     held = (GpuProcess(PID, "llama-server", 10 * GIB),)
@@ -78,9 +78,8 @@ def test_a_healthy_verdict_gives_the_share_of_the_ceiling_and_what_was_not_check
     read_bytes = sum(t.size_bytes for t in model.tensors if t.name != "token_embd.weight")
     meters = {"sm_percent": 82, "mem_percent": 85, "pcie_rx_bytes_per_s": 375e6}
     verdict = scene.play("decode", 20, gpu=meters, tokens_per_s=0.78 * 936e9 / read_bytes).verdict
-    assert verdict.level == "ok"
-    assert verdict.title.startswith("Decode is memory-bound, at 78% of")
-    assert verdict.evidence[0].startswith("besides the KV cache")  # no source gave the context
+    assert verdict.label == "HEALTHY"
+    assert verdict.title == "Decode is as fast as expected, bound by the GPU's memory bandwidth"
     assert "thrashing" in verdict.checked
     assert "--metrics" in verdict.unchecked["queueing"]
 
@@ -176,15 +175,9 @@ def test_the_json_has_the_keys_of_the_contract():
 
 def test_a_remote_server_that_stops_answering_is_not_called_healthy():
     scene = Scene(launch={"pid": None})
-    assert scene.play("decode").verdict.label == "HEALTHY"
+    assert scene.play("decode").verdict.label == "UNRATED"
     gone = Server(scene.launch, api=Api("unreachable"))
     assert scene.feed(Sample(7, 7, servers=(gone,))).verdict.label == "NO ANSWER"
-
-
-def test_a_cpu_decode_that_is_mostly_attention_says_so():
-    scene = Scene(flags={"--n-gpu-layers": "0", "--ctx-size": "4096"}, model=QWEN3_14B.reading())
-    symbols = {("ggml_compute_forward_flash_attn_ext", "libggml-cpu.so"): 80, ("f", "libc.so"): 20}
-    assert "80% in attention" in scene.play("decode", threads=8, symbols=symbols).verdict.title
 
 
 def test_a_rule_that_raises_fails_a_test_and_for_a_user_withdraws_its_finding(monkeypatch):

@@ -6,7 +6,8 @@ from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot, PhaseProfile
 from spilltop.diagnosis.frame.finding import Finding, Verdict
 from spilltop.diagnosis.frame.machine import GpuFrame, HostFrame, PagingRates, Pressure
 from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
-from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.frame.request import Request, RequestBudget
+from spilltop.diagnosis.frame.speed import Speed
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import Link
 from spilltop.probes.readings.source import SourceStatus
@@ -48,6 +49,7 @@ def full_frame(outside=None, pid=4242):
         phase="decode",
         decode_tokens_per_s=11.4,
         recent_tokens_per_s={"prefill": 410, "decode": 11.4},
+        speed=Speed(11.4, 12, 10, 14, 31, 6000, {"cpu_weights": 0.058, "gpu_weights": 0.03}),
         placement=Placement(32, 41, 2 * GIB, "mapping", gpu_weight_bytes=6 * GIB),
         memory=Memory(
             Usage(6 * GIB, 4 * GIB, GIB),
@@ -69,7 +71,20 @@ def full_frame(outside=None, pid=4242):
                 "perf", 900, said("The CPU computes"), {"weights": 0.61}, hotspots
             )
         },
-        requests=(Request(7, 1.8e9, 0, True, 2400, 0, first_token_s=5.85, exact=True),),
+        requests=(
+            Request(
+                7,
+                1.8e9,
+                0,
+                True,
+                2400,
+                0,
+                first_token_s=5.85,
+                exact=True,
+                budget_s=RequestBudget(prefill_new=5.85),
+                draft_accepted_share=0.6,
+            ),
+        ),
         comparison=Comparison(
             {said("--ctx-size"): (None, said("32768"))},
             Measure(900, 410),

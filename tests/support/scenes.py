@@ -35,8 +35,11 @@ EPOCH = 1_800_000_000
 
 
 class Scene:
-    def __init__(self, *, flags=None, cores=8, launch=None, ignored=(), **attributes):
-        """`launch` holds further fields of the Launch; `attributes` replace those set below."""
+    def __init__(self, *, flags=None, cores=8, launch=None, ignored=(), rated=False, **attributes):
+        """`launch` holds further fields of the Launch; `attributes` replace those set below.
+
+        Its speeds are arbitrary, and not held against the hardware's, unless it is `rated`.
+        """
         fields = {"kind": "llama.cpp", "pid": PID, "program": "llama-server"} | (launch or {})
         self.launch = Launch(flags=flags or {}, **fields)
         self.cores = Cores(tuple(range(cores)), cores, cores) if isinstance(cores, int) else cores
@@ -54,7 +57,7 @@ class Scene:
         vars(self).update(attributes)
         self.frames = []
         self.samples = []
-        self._diagnosis = Diagnosis(ignored)
+        self._diagnosis = Diagnosis(ignored if rated else (*ignored, "slower-than-expected"))
         self._count = Counter()
         self._slot = Slot(0)
         self._phase = None

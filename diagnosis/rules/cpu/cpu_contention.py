@@ -59,4 +59,6 @@ def _competitors(moment: Moment | None, cores: Cores, pid: int | None) -> list[N
     return sorted(competitors, key=lambda competitor: -competitor.cpus_used)
 
 
-RULE = Rule("cpu-contention", "CPU TAKEN", judge, symptom_of=("thrashing", "cpu-quota"))
+RULE = Rule(
+    "cpu-contention", "CPU TAKEN", judge, symptom_of=("thrashing", "cpu-quota"), slows_decode=True
+)

@@ -42,4 +42,4 @@ def judge(case: Case) -> Answer:
     )
 
 
-RULE = Rule("cpu-quota", "CPU QUOTA", judge)
+RULE = Rule("cpu-quota", "CPU QUOTA", judge, slows_decode=True)

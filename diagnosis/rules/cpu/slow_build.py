@@ -64,9 +64,9 @@ def _judge_cpu(case: Case, offered: tuple[str, ...], built: tuple[str, ...]) -> 
         return CLEAR
     if not case.evidence.work.enough:
         return TOO_LITTLE_WORK
-    # Only a note: BLAS may do the prefill, and RAM may bound decode whatever the instructions.
+    # BLAS may do the prefill and RAM may bound decode, so it is a note unless the speed shows it.
     return Firing(
-        "info",
+        "warning" if case.speed.is_far_too_slow else "info",
         f"The build does not use this CPU's {best}",
         (f"its log lists {', '.join(built)}", f"the CPU computes {share:.0%} of the weights"),
         (case.dialect.rebuild("-DGGML_NATIVE=ON"),),
@@ -85,4 +85,4 @@ def _cpu_weight_share(case: Case) -> float | None:
     return 0.0 if on_cpu == 0 else None
 
 
-RULE = Rule("slow-build", "BUILD", judge, symptom_of=("cpu-fallback",))
+RULE = Rule("slow-build", "BUILD", judge, symptom_of=("cpu-fallback",), slows_decode=True)

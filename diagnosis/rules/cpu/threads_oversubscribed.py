@@ -43,4 +43,6 @@ def judge(case: Case) -> Answer:
     )
 
 
-RULE = Rule("threads-oversubscribed", "THREADS", judge, symptom_of=("cpu-quota",))
+RULE = Rule(
+    "threads-oversubscribed", "THREADS", judge, symptom_of=("cpu-quota",), slows_decode=True
+)

@@ -64,7 +64,15 @@ def judge(case: Case) -> Answer:
         f"{_what(case, placement)} on the CPU: {cause.words}",
         _evidence(case, placement, planner),
         cause.fixes,
+        _lost_time_share(case, cause.fixes),
     )
+
+
+def _lost_time_share(case: Case, fixes: tuple[Fix, ...]) -> float | None:
+    """By the budget alone: in the measured time there may be the cost of another fault."""
+    now = case.speed.budget
+    after = [budget for fix in fixes if fix.flags and (budget := case.speed.budget_after(fix))]
+    return max(1 - min(b.seconds for b in after) / now.seconds, 0) if now and after else None
 
 
 def _what(case: Case, placement: Placement) -> str:

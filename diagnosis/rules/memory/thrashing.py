@@ -176,4 +176,4 @@ def _evidence(case: Case, moment: Moment) -> tuple[str, ...]:
     return tuple(lines)
 
 
-RULE = Rule("thrashing", "THRASHING", judge, immediate=True)
+RULE = Rule("thrashing", "THRASHING", judge, immediate=True, slows_decode=True)

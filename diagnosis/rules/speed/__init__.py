@@ -1,3 +1,7 @@
 """Rules that hold the speed against what it should be."""
 
-MODULES: tuple[str, ...] = ()
+MODULES = (
+    "deep_context",
+    "slower_than_expected",
+    "layer_split",
+)

@@ -232,7 +232,8 @@ def test_a_tiny_ubatch_that_starves_prefill_is_named():
 def test_a_layer_split_is_healthy():
     scene = scene_of(LLAMA_70B, "", gpus=4)
     scene.play("decode", gpu=meters(24, 21))
-    assert scene.frame.findings == ()
+    assert {finding.id for finding in scene.frame.findings} <= {"layer-split"}
+    assert not scene.warnings()
 
 
 def test_readings_that_lag_behind_short_requests_raise_nothing():

@@ -20,13 +20,13 @@ LOAD = idle(3, fb=400) + rows(1, 2, 0, 40) + rows(4, 35, 2, 4800, 600) + idle(2)
 PREFILL, DECODE = rows(4, 99, 38, 500, 60), rows(12, 93, 81)
 STREAM = rows(8, 30, 4, 11000, 1400)
 LOGS = {
-    "a load and healthy work": (LOAD + (PREFILL + DECODE + idle(5)) * 2, "HEALTHY", set()),
+    "a load and healthy work": (LOAD + (PREFILL + DECODE + idle(5)) * 2, "UNRATED", set()),
     "a load alone": (LOAD, "NO VERDICT", set()),
-    "short requests": ((idle(3) + rows(1, 31, 25) + rows(1, 18, 14)) * 6, "HEALTHY", set()),
+    "short requests": ((idle(3) + rows(1, 31, 25) + rows(1, 18, 14)) * 6, "UNRATED", set()),
     "a desktop at rest": (rows(20, 24, 18, fb=900, clocks="360 810"), "NO VERDICT", set()),
     "a load and hybrid prefill": (LOAD + STREAM + idle(20), "PCIE BOUND", {"pcie-bound"}),
-    "GPUs that wait for each other": (rows(9, 100, 5, 3000, 2900), "HEALTHY", set()),
-    "a spill that passes": (rows(9, 100, 3, 12000, 900) + DECODE, "HEALTHY", {"driver-spill"}),
+    "GPUs that wait for each other": (rows(9, 100, 5, 3000, 2900), "UNRATED", set()),
+    "a spill that passes": (rows(9, 100, 3, 12000, 900) + DECODE, "UNRATED", {"driver-spill"}),
     "a starved decode": (LOAD + rows(9, 22, 15), "STARVED", {"gpu-starved"}),
 }
 

@@ -55,16 +55,16 @@ TUNED = "--n-cpu-moe 28 -ub 8192 -b 8192"
 ROWS = on(b.LLAMA_70B, "-sm row", (24,) * 3, {"own_link": Link(3, 16), "slot_link": X4})
 # fmt: off
 TRIALS = {
-    "decode at the ceiling": Trial(SMALL, "decode", meters(96, 80), None, "memory-bound", at(140)),
+    "decode at the ceiling": Trial(SMALL, "decode", meters(96, 80), None, "bandwidth", at(140)),
     "a tiny model on an H100": Trial(
         on(LLAMA_1B, "", (80,), H100), "decode", meters(42, 12), None, "", at(520)),
     "a tiny model on a card that others have filled": Trial(
         on(LLAMA_1B, "", (80,), H100), "decode", meters(88, 11, **FULL), None, "", at(520)),
     "speculative decoding": Trial(
-        on(b.QWEN3_32B, "--model-draft d.gguf"), "decode", meters(85, 60), None, "draft", at(70)),
+        on(b.QWEN3_32B, "--model-draft d.gguf"), "decode", meters(85, 60), None, "as fast", at(70)),
     "a tensor split": Trial(
         on(b.QWEN3_32B, "-sm tensor", (24, 24)), "decode", meters(92, 60, 900, 900), None,
-        "memory-bound, at 6", at(60)),
+        "memory bandwidth", at(60)),
     "a row split that waits on itself": Trial(
         ROWS, "decode", meters(40, 20, 300, 300, link=X4), None, "", at(8)),
     "a row split in prefill on x4 risers": Trial(
@@ -80,7 +80,7 @@ TRIALS = {
     "a spill of a twentieth": Trial(
         SMALL, "decode", meters(99, 21, 11000, 900, **FULL), "driver-spill"),
     "a Spark at its ceiling": Trial(
-        on(b.QWEN3_32B, "", (120,), SPARK), "decode", {"sm_percent": 96}, None, "memory-bound",
+        on(b.QWEN3_32B, "", (120,), SPARK), "decode", {"sm_percent": 96}, None, "memory bandwidth",
         at(10.5)),
     "a Spark stuck in its low-power state": Trial(
         on(b.QWEN3_32B, "", (120,), SPARK), "decode", {"sm_percent": 96, "sm_clock_mhz": 611},
@@ -136,7 +136,7 @@ TRIALS = {
 
 @pytest.mark.parametrize("trial", TRIALS.values(), ids=TRIALS)
 def test_the_verdict_is_the_one_that_an_expert_would_give(trial):
-    scene = trial.rig.scene()
+    scene = trial.rig.scene(rated=trial.cause is None and "tokens_per_s" in trial.rates)
     frame = scene.play(trial.phase, 5, gpu=trial.gpu, **trial.rates)
     roots = [f.id for f in frame.findings if f.severity != "info" and not f.caused_by]
     assert roots == ([trial.cause] if trial.cause else [])

@@ -1,0 +1,71 @@
+"""The verdict on a server with no fault: whether its speed earns HEALTHY, and what bounds it."""
+
+from spilltop.diagnosis.frame.finding import Verdict
+from spilltop.diagnosis.frame.speed import TokenPart
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.gpu_meters import GpuLoad, load_of, meters_of
+from spilltop.diagnosis.speed.budget import TokenBudget
+from spilltop.diagnosis.speed.setup import Missing
+from spilltop.diagnosis.speed.words import describe_depth, describe_reads
+from spilltop.diagnosis.text import speed as pace
+
+BUSY_PERCENT = 60  # a meter above this is what the phase waits for
+
+_BOUNDS: dict[TokenPart, str] = {
+    "gpu_weights": "the GPU's memory bandwidth",
+    "cpu_weights": "the CPU's reading of weights",
+    "attention": "attention over the context",
+    "layers": "each layer's fixed cost",
+    "transfers": "transfers between devices",
+    "sampling": "sampling",
+    "drafting": "drafting",
+}
+
+
+def judge_speed(case: Case) -> Verdict | None:
+    """None until there is work to judge. Decode decides, so a prefill leaves the words alone."""
+    speed, evidence = case.speed, case.evidence
+    if case.phase == "loading" or not (evidence.work.enough or speed.enough):
+        return None
+    window = next((w for w in (evidence.decode, evidence.prefill) if w.moments), evidence.work)
+    cards = meters_of(case, window)
+    meters = [str(card) for card in cards if card.sm is not None]
+    if (cpus := window.median(lambda moment: moment.cpu.cpus_used)) is not None:
+        meters.append(f"the server uses {cpus:.1f} CPUs")
+    if speed.budget and speed.enough:
+        proof = filter(None, (describe_depth(speed), describe_reads(case.footprint, speed)))
+        if speed.is_far_too_slow:  # its finding is about to be raised, or is ignored
+            return Verdict(
+                "ok", "UNRATED", "Decode is far under its expected speed", (*proof, *meters)
+            )
+        return Verdict("ok", "HEALTHY", _rated(case, speed.budget), (*proof, *meters))
+    if isinstance(speed.expected, Missing):
+        missing = f"no speed can be expected; not known: {speed.expected.what}"
+    elif evidence.decode.enough:
+        missing = "this server does not tell its decode speed"
+    else:
+        missing = "the speed is rated once it has decoded for a few seconds"
+    return Verdict("ok", "UNRATED", _unrated(case, load_of(case, cards)), (missing, *meters))
+
+
+def _rated(case: Case, budget: TokenBudget) -> str:
+    if case.speed.gap_share:
+        return "Decode is just under its expected range, with no fault found"
+    bound = _BOUNDS[max(budget.parts_s, key=budget.parts_s.__getitem__)]
+    return f"Decode is as fast as expected, bound by {bound}"
+
+
+def _unrated(case: Case, load: GpuLoad) -> str:
+    evidence = case.evidence
+    if evidence.decode.moments or case.speed.measured:
+        work, tokens_per_s = "Decode", case.speed.measured_tokens_per_s
+    else:
+        work, tokens_per_s = "Prefill" if evidence.prefill.moments else "The work", None
+    if work != "Prefill" and (load.mem or 0) >= BUSY_PERCENT:
+        return f"{work} is bound by the GPU's memory bandwidth"
+    if (load.sm or 0) >= BUSY_PERCENT:
+        return f"{work} keeps the GPU busy"
+    if work == "Prefill" and case.footprint.backend == "CPU":
+        return "Prefill is bound by the CPU's compute"
+    at = f" at {pace(tokens_per_s)} tok/s" if tokens_per_s else ""
+    return f"{work} runs{at}, and no check found a fault"

@@ -1,0 +1,158 @@
+"""A server's decode speed beside what it should be, and what a change would make of it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.memory.footprint import Footprint
+from spilltop.diagnosis.memory.settings import Settings
+from spilltop.diagnosis.speed.budget import TokenBudget, predict
+from spilltop.diagnosis.speed.measured import SHALLOW_TOKENS, DecodeMeter, Measured
+from spilltop.diagnosis.speed.setup import DRAFT_FLAGS, Missing, Setup, setup_of
+from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.sample import Server
+from spilltop.probes.readings.system import Host
+
+# Smaller changes leave the judgement as it is: that spares the CPU, and keeps its words still.
+SAME_SPEED = 0.02
+SAME_DEPTH = 0.05
+SAME_DEPTH_TOKENS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class DecodeSpeed:
+    setup: Setup | Missing
+    expected: TokenBudget | Missing
+    measured: Measured | None = None
+    enough: bool = False
+    """Whether enough was measured to judge by."""
+    shallowest: Measured | None = None
+    at_deepest: TokenBudget | None = None
+    """The expected one, or where the depth is unknown, that of a full context."""
+    _changed: dict[object, TokenBudget | None] = field(default_factory=dict, repr=False)
+
+    @property
+    def budget(self) -> TokenBudget | None:
+        return None if isinstance(self.expected, Missing) else self.expected
+
+    @property
+    def measured_tokens_per_s(self) -> float | None:
+        return self.measured.tokens_per_s if self.measured else None
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """Measured, or until then expected."""
+        return self.measured_tokens_per_s or (self.budget.tokens_per_s if self.budget else None)
+
+    @property
+    def gap_share(self) -> float | None:
+        """Of a token's time, the part beyond the expected. 0 within the expected range."""
+        if not (self.measured and self.at_deepest and self.enough):
+            return None
+        speed, slowest = self.measured.tokens_per_s, self.at_deepest
+        return 0.0 if speed >= slowest.low_tokens_per_s else 1 - speed / slowest.tokens_per_s
+
+    @property
+    def is_far_too_slow(self) -> bool:
+        """Slower than all but a very few healthy machines."""
+        if not (self.measured and self.at_deepest and self.enough):
+            return False
+        return self.measured.tokens_per_s < self.at_deepest.alarm_tokens_per_s
+
+    def after(self, fix: Fix, *, closes_gap: bool = False) -> float | None:
+        """The speed after it. Unless it closes the gap, what is missing now is missing then."""
+        changed = self.budget_after(fix)
+        if changed is None or (closes_gap and self.gap_share):
+            return changed.tokens_per_s if changed else None
+        return self._anchored(changed)
+
+    def budget_after(self, fix: Fix, depth_tokens: int | None = None) -> TokenBudget | None:
+        key = (*fix.flags.items(), fix.remove, depth_tokens)
+        if key not in self._changed and isinstance(self.setup, Setup):
+            changed = self.setup.changed(fix.flags, fix.remove)
+            self._changed[key] = _known(_budget(changed, self.measured, depth_tokens))
+        return self._changed.get(key)
+
+    def placed(self, settings: Settings) -> float | None:
+        """The speed with these settings, and the weights where they would put them."""
+        if settings not in self._changed and isinstance(self.setup, Setup):
+            self._changed[settings] = _known(_budget(self.setup.placed(settings), self.measured))
+        changed = self._changed.get(settings)
+        return self._anchored(changed) if changed else None
+
+    def _anchored(self, changed: TokenBudget) -> float:
+        if self.measured and self.budget:
+            return predict(self.measured.tokens_per_s, self.budget, changed)
+        return changed.tokens_per_s
+
+
+class SpeedTracker:
+    def __init__(self) -> None:
+        self.meter = DecodeMeter()
+        self._inputs: tuple[object, ...] = ()
+        self._speed: DecodeSpeed | None = None
+
+    def update(
+        self,
+        server: Server,
+        footprint: Footprint,
+        host: Host | None,
+        gpus: Sequence[Gpu],
+        requests: Sequence[Request],
+    ) -> DecodeSpeed:
+        """The same object for as long as nothing changes much."""
+        meter, before = self.meter, self._speed
+        if before and footprint.split is None and server.state in ("sleeping", "unreachable"):
+            return before  # it outlasts the model
+        drafts = not requests or requests[-1].speculative is not False
+        quota = server.cgroup.quota if server.cgroup else None
+        inputs = (
+            *(footprint.split, footprint.settings, footprint.room, footprint.gpu_indices),
+            *(host and host.ram_bandwidth, server.cores, quota and quota.cpus, len(gpus)),
+            *(drafts, meter.enough),
+        )
+        if before and inputs == self._inputs and _alike(before.measured, meter.measured):
+            return before
+        setup = setup_of(server, footprint, host, gpus)
+        if isinstance(setup, Setup) and not drafts:
+            setup = setup.changed({}, DRAFT_FLAGS)
+        self._inputs, self._speed = inputs, _judged(setup, meter)
+        return self._speed
+
+
+def _judged(setup: Setup | Missing, meter: DecodeMeter) -> DecodeSpeed:
+    measured = meter.measured
+    if isinstance(setup, Missing):
+        return DecodeSpeed(setup, setup, measured, meter.enough, meter.shallowest())
+    expected = at_deepest = _budget(setup, measured)
+    if measured and not measured.depth_is_known:
+        at_deepest = _budget(setup, measured, setup.settings.slot_context_tokens)
+    return DecodeSpeed(
+        setup, expected, measured, meter.enough, meter.shallowest(), _known(at_deepest)
+    )
+
+
+def _budget(
+    setup: Setup, measured: Measured | None, depth_tokens: int | None = None
+) -> TokenBudget | Missing:
+    like = measured or Measured(0, SHALLOW_TOKENS, depth_is_known=False)
+    depth = like.depth_tokens if depth_tokens is None else depth_tokens
+    return setup.budget(depth, like.busy_slots, like.accepted_share)
+
+
+def _known(budget: TokenBudget | Missing) -> TokenBudget | None:
+    return None if isinstance(budget, Missing) else budget
+
+
+def _alike(old: Measured | None, new: Measured | None) -> bool:
+    if old is None or new is None:
+        return old is new
+    return (
+        old[2:] == new[2:]
+        and math.isclose(old.tokens_per_s, new.tokens_per_s, rel_tol=SAME_SPEED)
+        and math.isclose(
+            old.depth_tokens, new.depth_tokens, rel_tol=SAME_DEPTH, abs_tol=SAME_DEPTH_TOKENS
+        )
+    )

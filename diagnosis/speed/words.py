@@ -1,0 +1,67 @@
+"""The token budget in sentences."""
+
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.frame.speed import Speed, TokenPart
+from spilltop.diagnosis.memory.footprint import Footprint
+from spilltop.diagnosis.speed.decode import DecodeSpeed
+from spilltop.diagnosis.text import size
+from spilltop.diagnosis.text import speed as pace
+
+NOTICEABLE_DEPTH_SHARE = 0.1
+PART_NAMES: dict[TokenPart, str] = {
+    "gpu_weights": "weights in VRAM",
+    "cpu_weights": "weights in RAM",
+    "attention": "attention",
+    "layers": "each layer's fixed cost",
+    "transfers": "transfers",
+    "sampling": "sampling",
+    "drafting": "drafting",
+    "paging": "paging",
+    "waiting": "waiting for a CPU",
+    "unexplained": "unexplained",
+}
+
+
+def describe_reads(footprint: Footprint, speed: DecodeSpeed) -> str | None:
+    active = footprint.active_bytes(speed.measured.depth_tokens if speed.measured else 0)
+    if not active or not sum(active):
+        return None
+    places = (
+        f"{size(n)} from {place}" for n, place in zip(active, ("VRAM", "RAM"), strict=True) if n
+    )
+    return f"each token reads {' and '.join(places)}"
+
+
+def describe_depth(speed: DecodeSpeed) -> str | None:
+    """How much of the slowness is the context's, and so is normal."""
+    measured, now = speed.measured, speed.budget
+    if not (measured and measured.depth_is_known and now):
+        return None
+    empty = speed.budget_after(Fix(), depth_tokens=0)
+    if empty is None or (share := 1 - empty.seconds / now.seconds) < NOTICEABLE_DEPTH_SHARE:
+        return None
+    return f"a depth of {measured.depth_tokens:,} tokens normally costs {share:.0%} of the speed"
+
+
+def describe_range(speed: Speed) -> str:
+    """`11.4 tok/s at depth 6,000; expected 10.0 to 14.0; best 31.0`, as far as that is known."""
+    measured, depth = speed.measured_tokens_per_s, speed.depth_tokens
+    low, high, best = (
+        speed.expected_low_tokens_per_s,
+        speed.expected_high_tokens_per_s,
+        speed.best_tokens_per_s,
+    )
+    parts = (
+        measured and f"{pace(measured)} tok/s" + (f" at depth {depth:,}" if depth else ""),
+        low and high and f"expected {pace(low)} to {pace(high)}" + ("" if measured else " tok/s"),
+        best and best > (measured or high or 0) and f"best {pace(best)}",
+    )
+    return "; ".join(part for part in parts if isinstance(part, str))
+
+
+def describe_parts(speed: Speed) -> str:
+    """`88 ms: weights in RAM 66%, weights in VRAM 30%, attention 4%`. Empty with no budget."""
+    token_s = sum(speed.budget_s.values())
+    largest = sorted(speed.budget_s.items(), key=lambda part: -part[1])
+    shares = [f"{PART_NAMES[part]} {s / token_s:.0%}" for part, s in largest if s >= token_s / 100]
+    return f"{pace(1000 * token_s)} ms: {', '.join(shares)}" if shares else ""

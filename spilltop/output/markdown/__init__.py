@@ -1,0 +1,64 @@
+"""The report to paste in a bug tracker, in GitHub's Markdown."""
+
+from collections.abc import Iterable, Iterator
+
+from spilltop import __version__
+from spilltop.diagnosis import text
+from spilltop.diagnosis.frame import Frame
+from spilltop.diagnosis.frame.finding import Finding
+from spilltop.output.lines import fix_steps
+from spilltop.output.markdown import cells
+from spilltop.output.markdown.cells import UNKNOWN
+from spilltop.output.markdown.machine import hardware_facts
+from spilltop.output.markdown.server import server_blocks
+from spilltop.output.redaction import code, prose
+
+
+def report(frame: Frame) -> str:
+    blocks = [f"## spilltop {__version__} report", *_verdict(frame)]
+    for finding in frame.findings:
+        blocks += _finding(finding, name_server=len(frame.servers) > 1)
+    for server in frame.servers:
+        blocks += server_blocks(server)
+    blocks += cells.section("### Hardware", cells.facts("Part", hardware_facts(frame)))
+    blocks += cells.section("### Not measured", cells.bullets(_gaps(frame)))
+    blocks.append(f"`{UNKNOWN}` is a value that could not be read.")
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _verdict(frame: Frame) -> Iterator[str]:
+    verdict = frame.verdict
+    if any(gpu.simulated for gpu in frame.gpus):
+        yield "> **The GPU readings are simulated**, and so is whatever rests on them."
+    age = "" if verdict.age_s is None else f" (as of {text.duration(verdict.age_s)} ago)"
+    yield f"**Verdict:** {prose(f'{verdict.label}: {verdict.title}{age}')}"
+    if all(finding.id != verdict.finding_id for finding in frame.findings):
+        yield _evidence(verdict.evidence, verdict.fix, {})
+
+
+def _finding(finding: Finding, name_server: bool) -> Iterator[str]:
+    owner = f", pid {finding.pid}" if name_server and finding.pid else ""
+    cause = f", caused by {code(finding.caused_by)}" if finding.caused_by else ""
+    yield f"### {finding.severity.capitalize()}: {code(finding.id)}{owner}{cause}"
+    cost = finding.lost_time_share
+    yield prose(finding.title + (f" (about {cost:.0%} of the time)" if cost else ""))
+    yield _evidence(finding.evidence, finding.fix, fix_steps(finding))
+    yield cells.table(
+        ["Suspect", "Why", "To check"],
+        ([prose(s.cause), prose(s.why), prose(s.check)] for s in finding.suspects),
+    )
+
+
+def _evidence(lines: Iterable[str], fix: str, steps: dict[str, str]) -> str:
+    apply = "; ".join(f"{verb} {code(what)}" for verb, what in steps.items())
+    advice = (fix and f"**Fix:** {prose(fix)}", apply and f"**Apply:** {apply}")
+    return cells.bullets([*map(prose, lines), *advice])
+
+
+def _gaps(frame: Frame) -> Iterator[str]:
+    for source in frame.sources:
+        if source.state != "ok":
+            detail = source.detail and f": {prose(source.detail)}"
+            yield f"{code(source.name)} is {source.state}{detail}"
+    for reason, rule_ids in frame.verdict.unchecked_by_reason.items():
+        yield f"Could not check {', '.join(map(code, rule_ids))}: {prose(reason)}"

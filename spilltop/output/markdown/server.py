@@ -1,0 +1,166 @@
+"""The report's part on one server."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from spilltop.diagnosis import text
+from spilltop.diagnosis.frame import ServerFrame
+from spilltop.diagnosis.frame.comparison import Comparison
+from spilltop.diagnosis.frame.cpu import PhaseProfile
+from spilltop.diagnosis.frame.memory import Placement, Usage
+from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.speed.words import describe_parts, describe_range
+from spilltop.output.markdown import cells
+from spilltop.output.markdown.cells import UNKNOWN
+from spilltop.output.markdown.machine import paging_in_words, pressure_in_words
+from spilltop.output.redaction import REDACTED, code, is_secret, prose, redacted
+
+HOTSPOTS_SHOWN = 8
+REQUESTS_SHOWN = 5
+
+
+def server_blocks(server: ServerFrame) -> Iterator[str]:
+    yield f"### Server: {prose(server.kind)}" + (f", pid {server.pid}" if server.pid else "")
+    memory, cpu, program = server.memory, server.cpu, server.program or server.kind
+    yield cells.facts(
+        "Fact",
+        {
+            "Runtime": f"{code(program)}, version {cells.name(server.version)}",
+            "Model": f"{cells.name(server.model)}, quant {cells.name(server.quant)}",
+            "Backend": cells.name(server.backend),
+            "Flags": _flags(server.flags),
+            "Context": cells.known(
+                ("{:,} tokens", server.context_tokens), ("slots: {}", server.slots)
+            ),
+            "Placement": _placement(server.placement) if server.placement else UNKNOWN,
+            "VRAM": _usage(memory.vram, memory.estimate),
+            "RAM": _usage(memory.ram, memory.estimate),
+            "Memory held": cells.known(
+                ("{} of VRAM", cells.size(memory.vram_held_bytes)),
+                ("{} resident", cells.size(memory.resident_bytes)),
+                ("{} swapped", cells.size(memory.swapped_bytes)),
+                ("limit {}", cells.size(memory.limit_bytes)),
+                ("{:.0%} of the mapped model in RAM", memory.model_resident_share),
+                ("Ollama claims {:.0%} GPU", memory.claimed_gpu_share),
+            ),
+            "Phase": server.phase + (" (inferred)" if server.phase_inferred else ""),
+            "Prefill": _speed(
+                server.prefill_tokens_per_s, server.recent_tokens_per_s.get("prefill")
+            ),
+            "Decode": _speed(server.decode_tokens_per_s, server.recent_tokens_per_s.get("decode")),
+            "Decode, rated": describe_range(server.speed),
+            "A token takes": prose(describe_parts(server.speed)),
+            "CPU": cells.known(
+                ("{:.1f} used", cpu.cpus_used),
+                ("{:g} allowed", cpu.cpus_allowed),
+                ("{:.1f} waiting", cpu.cpus_waiting),
+                ("{:.0f} major faults/s", cpu.major_faults_per_s),
+                ("disk reads {}", cells.rate(cpu.disk_read_bytes_per_s)),
+                ("IPC {:.2f}", cpu.instructions_per_cycle),
+                ("{:.0f}% backend idle", cpu.backend_stall_percent),
+            ),
+            "Its cgroup's pressure": pressure_in_words(server.pressure),
+            "Its cgroup's paging": paging_in_words(server.paging),
+        },
+    )
+    yield from cells.section("#### Latest requests", _requests(server.requests[-REQUESTS_SHOWN:]))
+    for phase, profile in server.profiles.items():
+        if phase != "unknown" or len(server.profiles) == 1:
+            yield from _hotspots(phase, profile)
+    if server.comparison:
+        yield from cells.section("#### Since the restart", _comparison(server.comparison))
+
+
+def _flags(flags: dict[str, str]) -> str:
+    def shown(flag: str, value: str) -> str:
+        return value and (REDACTED if is_secret(flag) else shlex.quote(redacted(value)))
+
+    return code(" ".join(f"{flag} {shown(flag, value)}".strip() for flag, value in flags.items()))
+
+
+def _placement(placement: Placement) -> str:
+    layers = (
+        f"{cells.or_unknown(placement.gpu_layers)} of {cells.or_unknown(placement.total_layers)}"
+    )
+    facts = cells.known(
+        ("{} layers on the GPU", layers),
+        ("the experts of {} on the CPU", placement.cpu_expert_layers or None),
+        ("{} of weights on the CPU", cells.size(placement.cpu_weight_bytes)),
+    )
+    return f"{facts} ({'estimate, ' if placement.estimate else ''}from: {placement.source})"
+
+
+def _usage(usage: Usage | None, estimate: bool) -> str:
+    if not usage or not usage.total_bytes:
+        return ""
+    weights, kv, compute = map(text.size, (usage.weight_bytes, usage.kv_bytes, usage.compute_bytes))
+    return f"weights {weights}, KV {kv}, compute {compute}" + (" (estimate)" if estimate else "")
+
+
+def _speed(now: float | None, recent: float | None) -> str:
+    if now:
+        return f"{text.speed(now)} tok/s"
+    return UNKNOWN if recent is None else f"{text.speed(recent)} tok/s when it last ran"
+
+
+def _requests(requests: Sequence[Request]) -> str:
+    headings = ["Prompt", "Cached", "Generated", "First token", "Prefill tok/s", "Decode tok/s"]
+    return cells.table(
+        [*headings, "Timed by", "Outcome"],
+        (
+            [
+                _prompt(r),
+                *map(cells.or_unknown, (r.cached_tokens, r.decoded_tokens)),
+                cells.or_unknown(r.first_token_s, cells.seconds),
+                cells.or_unknown(r.prefill_tokens_per_s, text.speed),
+                cells.or_unknown(r.decode_tokens_per_s, text.speed),
+                "the server" if r.exact else "polling",
+                prose(r.error or r.outcome or UNKNOWN),
+            ]
+            for r in requests
+        ),
+    )
+
+
+def _prompt(request: Request) -> str:
+    if request.prompt_tokens is None and request.prefilled_tokens:
+        return f"at least {cells.count(request.prefilled_tokens)}"
+    return cells.or_unknown(request.prompt_tokens)
+
+
+def _hotspots(phase: str, profile: PhaseProfile) -> Iterator[str]:
+    yield f"#### CPU hotspots: {phase} phase"
+    yield prose(f"{profile.summary} ({profile.tool}, {text.counted(profile.samples, 'sample')})")
+    yield cells.table(
+        ["Share", "Class", "Symbol", "Library"],
+        (
+            [f"{spot.share:.0%}", spot.symbol_class, code(spot.symbol), code(spot.library)]
+            for spot in profile.hotspots[:HOTSPOTS_SHOWN]
+        ),
+    )
+
+
+def _comparison(comparison: Comparison) -> str:
+    def setting(flag: str, value: str | None) -> str:
+        if not value:
+            return "not given" if value is None else "given"
+        return code(REDACTED if is_secret(flag) else value)
+
+    rows = [
+        [code(flag), setting(flag, before), setting(flag, after)]
+        for flag, (before, after) in comparison.changed_flags.items()
+    ]
+    depth = "at a like depth" if comparison.like_depth else "depth not matched"
+    for name, measure, write in (
+        ("Prefill tok/s", comparison.prefill_tokens_per_s, text.speed),
+        (f"Decode tok/s, {depth}", comparison.decode_tokens_per_s, text.speed),
+        ("First token", comparison.first_token_s, cells.seconds),
+        ("Layers on the GPU", comparison.gpu_layers, cells.count),
+        ("Weights on the CPU", comparison.cpu_weight_bytes, text.size),
+    ):
+        rows.append(
+            [name, cells.or_unknown(measure.before, write), cells.or_unknown(measure.after, write)]
+        )
+    if predicted := comparison.predicted_decode_tokens_per_s:
+        rows.append(["Decode tok/s, as predicted", "", text.speed(predicted)])
+    return cells.table(["Setting or result", "Before", "After"], rows)
