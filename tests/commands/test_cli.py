@@ -8,6 +8,7 @@ import pytest
 
 from spilltop.cli import COMMANDS, main
 from tests.support.llama_server import free_port
+from tests.support.programs import SPILLTOP
 
 
 @pytest.fixture(autouse=True)
@@ -59,10 +60,11 @@ def test_a_recording_never_replaces_a_file(capsys, tmp_path):
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
-def test_every_command_has_help(capsys, command):
-    with pytest.raises(SystemExit, match="0"):
-        main([*command, "--help"])
-    assert capsys.readouterr().out.startswith(" ".join(["usage: spilltop", *command]))
+def test_every_command_starts_and_has_help(command):
+    """In a new interpreter, as a circular import depends on what was imported first."""
+    done = subprocess.run([*SPILLTOP, *command, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith(" ".join(["usage: spilltop", *command]))
 
 
 def test_the_headless_commands_never_import_textual():

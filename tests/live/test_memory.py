@@ -20,6 +20,7 @@ def spilltop(*words, env=None):
     command, env = [*SPILLTOP, *map(str, words)], os.environ | (env or {})
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert done.returncode in (0, 1), done.stderr
+    assert done.stdout, done.stderr
     return json.loads(done.stdout)
 
 
