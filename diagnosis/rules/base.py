@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
+from types import ModuleType
 
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.finding import Severity, Suspect
@@ -60,3 +62,11 @@ class Rule:
     """
     last_resort: bool = False
     """It keeps silent while a rule before it, of those that slow decode, warns."""
+
+
+def rules_in(*folders: ModuleType) -> tuple[Rule, ...]:
+    return tuple(
+        import_module(f"{folder.__name__}.{name}").RULE
+        for folder in folders
+        for name in folder.MODULES
+    )

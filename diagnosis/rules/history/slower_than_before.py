@@ -11,9 +11,9 @@ from spilltop.diagnosis.frame.phase import WorkPhase
 from spilltop.diagnosis.history.changes import changed_flags, changed_variables, changes, setup_of
 from spilltop.diagnosis.history.summary import by_setup, model_in, model_of
 from spilltop.diagnosis.history.timings import counterparts, timings_of, typical_speed
-from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
+from spilltop.diagnosis.rules import cpu, gpu, memory
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule, rules_in
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.rules.listed import cpu, gpu, memory, rules_in
 from spilltop.diagnosis.rules.workload import lasted_s
 from spilltop.diagnosis.text import counted, duration, speed
 from spilltop.probes.readings.past import PastRun, Setup, Timing
