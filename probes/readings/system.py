@@ -27,6 +27,25 @@ class Processor(Struct, frozen=True):
     logical_cpus: int = 1
     features: tuple[str, ...] = ()
     """The vector instruction sets that llama.cpp can use, under the kernel's names."""
+    virtual: bool | None = None
+    """It belongs to a virtual machine."""
+
+
+class CpuClock(Struct, frozen=True):
+    """How the first CPU's clock is governed."""
+
+    governor: str
+    preference: str | None = None
+    """Only where the CPU picks its own clock, and "powersave" is then the normal governor."""
+    lowest_mhz: int | None = None
+    allowed_mhz: int | None = None
+    top_mhz: int | None = None
+
+
+class NumaNode(Struct, frozen=True):
+    id: int
+    cpus: tuple[int, ...] = ()
+    total_bytes: int | None = None
 
 
 class Neighbour(Struct, frozen=True):
@@ -59,6 +78,15 @@ class Host(Struct, frozen=True):
     neighbours: tuple[Neighbour, ...] | None = None
     """Surveyed only while a server waits for a CPU."""
     ram_bandwidth: RamBandwidth | None = None
+    cpu_stolen_s: float | None = None
+    """Time for which a hypervisor kept this machine's CPUs waiting."""
+    cpu_clock: CpuClock | None = None
+    suspended_s: float | None = None
+    """Whole seconds spent asleep since boot."""
+    pcie_aspm_policy: str | None = None
+    """default (the firmware's choice), performance, powersave or powersupersave."""
+    numa_nodes: tuple[NumaNode, ...] = ()
+    """Empty unless there are several."""
 
 
 class MemoryLimit(Struct, frozen=True):
@@ -100,6 +128,8 @@ class Cores(Struct, frozen=True):
     physical: int
     performance: int
     """Physical cores, less the efficiency cores of a hybrid CPU."""
+    efficiency_cpus: tuple[int, ...] = ()
+    """Those of the allowed that are efficiency cores."""
 
 
 class Process(Struct, frozen=True):
@@ -115,3 +145,7 @@ class Process(Struct, frozen=True):
     swapped_bytes: int | None = None
     threads: tuple[Thread, ...] = ()
     cores: Cores | None = None
+    node_bytes: dict[int, int] = {}
+    """Its resident memory on each NUMA node, where there are several."""
+    slow_mounts: dict[str, str | None] = {}
+    """The type of each slow filesystem that it sees. None marks a fast one mounted inside."""

@@ -1,11 +1,11 @@
 """A process's cgroup: its pressure, its paging and the tightest limits above it. v1, v2 or both."""
 
-import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from spilltop.probes.readings.system import Cgroup, CpuQuota, MemoryLimit, Paging
 from spilltop.probes.runtime.files import read_bytes, read_counters, read_int, read_text, to_int
+from spilltop.probes.system.mounts import read_mounts
 from spilltop.probes.system.pressure import read_pressure
 from spilltop.probes.system.units import pages_in_bytes
 
@@ -15,7 +15,7 @@ _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 _STATS = ("workingset_refault_file", "workingset_refault", "workingset_refault_anon", "pswpout")
 
 
-class _Mount(NamedTuple):
+class _Hierarchy(NamedTuple):
     controllers: frozenset[str]
     root: str
     point: str
@@ -24,7 +24,7 @@ class _Mount(NamedTuple):
 class CgroupProbe:
     def __init__(self, pid: int, root: str = "") -> None:
         self._membership_file = f"{root}/proc/{pid}/cgroup"
-        self._mounts = _read_mounts(root)
+        self._mounts = _read_hierarchies(root)
         self._membership = ""
         self._folders: dict[str, list[str]] = {}
 
@@ -66,21 +66,16 @@ def parse_membership(text: str) -> dict[str, str]:
     return {name: row[2] for row in rows if len(row) == 3 for name in row[1].split(",")}
 
 
-def _read_mounts(root: str) -> list[_Mount]:
-    mounts = {}  # a later mount hides an earlier one in the same place
-    for line in read_text(f"{root}/proc/self/mountinfo").splitlines():
-        place, _, filesystem = (part.split() for part in line.partition(" - "))
-        if len(place) > 4 and len(filesystem) > 2 and filesystem[0] in ("cgroup", "cgroup2"):
-            names = filesystem[2].split(",") if filesystem[0] == "cgroup" else [UNIFIED]
-            mounts[place[4]] = _Mount(
-                frozenset(names), _unescaped(place[3]), root + _unescaped(place[4])
-            )
-    return list(mounts.values())
-
-
-def _unescaped(path: str) -> str:
-    """mountinfo writes a space, or the backslash in a systemd unit's name, in octal."""
-    return re.sub(r"\\([01][0-7]{2})", lambda code: chr(int(code[1], 8)), path)
+def _read_hierarchies(root: str) -> list[_Hierarchy]:
+    return [
+        _Hierarchy(
+            frozenset(mount.options if mount.type == "cgroup" else [UNIFIED]),
+            mount.root,
+            root + mount.point,
+        )
+        for mount in read_mounts("self", root)
+        if mount.type in ("cgroup", "cgroup2")
+    ]
 
 
 def _read_paging(folder: str) -> Paging:

@@ -63,7 +63,8 @@ def _count_cores(affinity: tuple[int, ...], root: str) -> Cores:
     allowed = tuple(core_of)
     capacity = {cpu: read_int(f"{cpus}/cpu{cpu}/cpu_capacity") or 0 for cpu in allowed}
     least = PERFORMANCE_CAPACITY_SHARE * max(capacity.values())
-    efficient = set(parse_cpu_list(read_text(f"{root}/sys/devices/cpu_atom/cpus")))
-    fast = {core_of[cpu] for cpu in allowed if cpu not in efficient and capacity[cpu] >= least}
+    atoms = set(parse_cpu_list(read_text(f"{root}/sys/devices/cpu_atom/cpus")))
+    efficient = tuple(cpu for cpu in allowed if cpu in atoms or capacity[cpu] < least)
+    fast = {core_of[cpu] for cpu in allowed if cpu not in efficient}
     physical = len(set(core_of.values()))
-    return Cores(allowed, physical, len(fast) or physical)
+    return Cores(allowed, physical, len(fast) or physical, efficient)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 
 import psutil
 from msgspec.structs import replace
@@ -9,22 +10,34 @@ from msgspec.structs import replace
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Host, Paging, Processor
 from spilltop.probes.runtime.files import read_counters, read_text, to_int
+from spilltop.probes.system.numa import read_nodes
+from spilltop.probes.system.power import read_aspm_policy, read_cpu_clock, read_suspended_s
 from spilltop.probes.system.pressure import read_pressure
 from spilltop.probes.system.ram import RamProbe
 from spilltop.probes.system.units import PAGE_BYTES, TICKS_PER_S, pages_in_bytes
 
+READ_SETTINGS_EVERY_S = 5.0
 _VECTOR_FEATURE = re.compile(r"avx|amx_|asimd|sve|fma$|f16c$|i8mm$")
 _REFAULTS = ("workingset_refault_file", "workingset_refault")
 
 
 class HostProbe:
     def __init__(self, root: str = "") -> None:
-        self._proc = f"{root}/proc"
-        self._processor = _read_processor(self._proc)
+        self._root, self._proc = root, f"{root}/proc"
+        self._settings = Host(_read_processor(self._proc), numa_nodes=read_nodes(root))
+        self._settings_due_at = 0.0
         self._ram = RamProbe(self._read_counters(), root)
 
     def read(self, working: bool = True) -> Host:
         """The RAM's bandwidth is measured only between calls that say that no server works."""
+        if (now := time.monotonic()) >= self._settings_due_at:
+            self._settings_due_at = now + READ_SETTINGS_EVERY_S
+            self._settings = replace(
+                self._settings,
+                cpu_clock=read_cpu_clock(self._root),
+                suspended_s=read_suspended_s(),
+                pcie_aspm_policy=read_aspm_policy(self._root),
+            )
         host = self._read_counters()
         return replace(host, ram_bandwidth=self._ram.read(host, working))
 
@@ -35,22 +48,25 @@ class HostProbe:
         if not memory:
             return self._read_without_proc()
         has_swap = memory.keys() >= {"SwapTotal", "SwapFree"}
-        return Host(
-            processor=self._processor,
+        busy_s, stolen_s = self._read_cpu_times()
+        return replace(
+            self._settings,
             ram_total_bytes=memory.get("MemTotal"),
             ram_available_bytes=memory.get("MemAvailable"),
             swap_used_bytes=memory["SwapTotal"] - memory["SwapFree"] if has_swap else None,
-            cpu_busy_s=self._read_cpu_busy_s(),
+            cpu_busy_s=busy_s,
+            cpu_stolen_s=stolen_s,
             pressure=read_pressure(lambda resource: f"{self._proc}/pressure/{resource}"),
             paging=self._read_paging(),
         )
 
-    def _read_cpu_busy_s(self) -> float | None:
-        ticks = [to_int(word) for word in read_text(f"{self._proc}/stat")[:256].split()[1:8]]
-        if len(ticks) < 7 or None in ticks:
-            return None
-        user, nice, system, _idle, _iowait, irq, softirq = (tick or 0 for tick in ticks)
-        return (user + nice + system + irq + softirq) / TICKS_PER_S
+    def _read_cpu_times(self) -> tuple[float | None, float | None]:
+        """Busy, and stolen."""
+        ticks = [to_int(word) for word in read_text(f"{self._proc}/stat")[:256].split()[1:9]]
+        if len(ticks) < 8 or None in ticks:
+            return None, None
+        user, nice, system, _idle, _iowait, irq, softirq, stolen = (tick or 0 for tick in ticks)
+        return (user + nice + system + irq + softirq) / TICKS_PER_S, stolen / TICKS_PER_S
 
     def _read_paging(self) -> Paging:
         names = ("pswpin", "pswpout", "zswpin", "zswpout", "oom_kill", *_REFAULTS)
@@ -65,8 +81,8 @@ class HostProbe:
 
     def _read_without_proc(self) -> Host:
         memory, times = psutil.virtual_memory(), psutil.cpu_times()
-        return Host(
-            processor=self._processor,
+        return replace(
+            self._settings,
             ram_total_bytes=memory.total,
             ram_available_bytes=memory.available,
             cpu_busy_s=times.user + times.system,
@@ -91,4 +107,5 @@ def _read_processor(proc: str) -> Processor:
         name=facts.get("model name", os.uname().machine),
         logical_cpus=os.cpu_count() or 1,
         features=tuple(filter(_VECTOR_FEATURE.match, features)),
+        virtual="hypervisor" in features if "flags" in facts else None,  # only x86 tells
     )

@@ -9,10 +9,13 @@ import psutil
 from spilltop.probes.readings.system import Process, Thread
 from spilltop.probes.runtime.files import list_names, read_counters, read_text, to_int
 from spilltop.probes.system.cores import read_cores
+from spilltop.probes.system.mounts import read_slow_mounts
+from spilltop.probes.system.numa import PageCensus
 from spilltop.probes.system.units import TICKS_PER_S
 
 MAX_ANCESTORS = 8
 LIST_THREADS_EVERY_S = 5.0
+LIST_MOUNTS_EVERY_S = 20.0
 _BUSY_S = 0.025  # /proc counts a process's time in steps of 0.01 s
 _FIELDS_NEEDED = 20
 
@@ -72,6 +75,9 @@ class ProcessProbe:
         self._latest: Process | None = None
         self._busy: list[int] = []
         self._listed_at = 0.0
+        self._pages = PageCensus(pid, root)
+        self._slow_mounts: dict[str, str | None] = {}
+        self._mounts_due_at = 0.0
 
     def read(self) -> Process | None:
         """None once the process has gone, even if another has taken its pid."""
@@ -84,6 +90,10 @@ class ProcessProbe:
             threads, cores = self._latest.threads, self._latest.cores
         else:
             threads, cores = self._read_threads(stat.cpu_s), read_cores(self._pid, self._root)
+        if (now := time.monotonic()) >= self._mounts_due_at:
+            self._mounts_due_at = now + LIST_MOUNTS_EVERY_S
+            self._slow_mounts = read_slow_mounts(self._pid, self._root)
+        resident_bytes = memory.get("RssAnon", 0) + memory.get("RssFile", 0)
         self._latest = Process(
             cpu_s=stat.cpu_s,
             stopped=stat.state == "T",
@@ -96,6 +106,8 @@ class ProcessProbe:
             swapped_bytes=memory.get("VmSwap"),
             threads=threads,
             cores=cores,
+            node_bytes=self._pages.read(resident_bytes, stat.cpu_s),
+            slow_mounts=self._slow_mounts,
         )
         return self._latest
 
