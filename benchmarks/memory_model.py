@@ -1,39 +1,37 @@
-"""Measures the header reader, and the memory model against llama.cpp's own plan for a load.
+"""Measures the header reader, and the memory model against what a real llama-server reserves.
 
 python -m benchmarks.memory_model
 """
 
-import os
-import re
 import statistics
-import subprocess
 import tempfile
 import time
 import tracemalloc
 from pathlib import Path
 
-from spilltop.diagnosis.memory.budget import budget_of
-from spilltop.diagnosis.memory.settings import settings_from
-from spilltop.diagnosis.memory.shape import shape_of
-from spilltop.diagnosis.memory.split import split_for
 from spilltop.diagnosis.text import MIB
 from spilltop.probes.gguf import read_model
 from tests.support import blueprints
+from tests.support.llama_server import rpc_device
 from tests.support.models import write_hollow
-from tests.support.programs import llama, software_gpu
-from tests.support.rigs import flags_of
+from tests.support.reserved import CASES, Case, modelled, reserved
 
-# The software GPU takes no tensor over 128 MiB, so the large models are planned for the CPU.
-LARGE = (blueprints.LLAMA_8B, blueprints.QWEN3_14B, blueprints.GEMMA3_27B, blueprints.QWEN3_30B_A3B)
-SMALL = (blueprints.DENSE, blueprints.MOE, blueprints.SLIDING)
-ON_CPU = (
-    "-c 8192",
-    "-c 131072",
-    "-c 32768 -ub 2048",
-    "-c 32768 -ctk q8_0 -ctv q8_0",
-    "-c 32768 -fa off",
+MODELS = (
+    blueprints.QWEN3_14B,
+    blueprints.QWEN3_30B_A3B,
+    blueprints.GEMMA3_27B,
+    blueprints.GLM47_FLASH,
+    blueprints.QWEN35_9B,
 )
-ON_GPU = ("-c 8192", "-c 32768", "-c 32768 -np 4", "-c 8192 -ngl 5", "-c 8192 --n-cpu-moe 3")
+SETTINGS = (
+    ("-np 1 -c 8192", 1),
+    ("-np 1 -c 131072", 1),
+    ("-np 1 -c 32768 -ub 4096 -b 4096", 1),
+    ("-np 1 -c 32768 -fa off", 1),
+    ("-np 1 -c 32768 -ngl 20", 1),
+    ("-np 4 -c 32768 -ctk q8_0 -ctv q8_0", 1),
+    ("-np 1 -c 32768", 2),
+)
 
 
 def measure_header(path: Path) -> None:
@@ -49,37 +47,25 @@ def measure_header(path: Path) -> None:
     print(f"{model.vocabulary} tokens: {statistics.median(seconds):.3f} s, {peak_mib:.1f} MiB")
 
 
-def compare(path: Path, line: str) -> None:
-    line = f"-np 1 -ngl 99 -fa on {line}"
-    done = subprocess.run(
-        [llama("llama-fit-params"), "-m", path, "--fit-print", "on", "-v", *line.split()],
-        env=os.environ | software_gpu(),
-        capture_output=True,
-        errors="replace",
-        check=True,
-    )
-    # Its summary counts the compute buffer twice where BLAS and the CPU share it; its log does not.
-    compute = re.search(r"compute buffer size = +(\d+)", done.stderr)
-    assert compute
-    theirs = (*done.stdout.split()[1:3], compute[1])
-    shape, settings = shape_of(read_model(path)), settings_from(flags_of(line))
-    assert shape
-    vram, ram = budget_of(split_for(shape, settings), settings)
-    usage = vram if vram.weight_bytes else ram
-    ours = (usage.weight_bytes, usage.kv_bytes, usage.compute_bytes)
-    pairs = (f"{size // MIB:>6} / {their:<6}" for size, their in zip(ours, theirs, strict=True))
-    print(f"  {line:64}", *pairs)
+def compare(case: Case, folder: str, devices: tuple[str, ...]) -> list[float]:
+    """Our compute buffer over the server's, on each device."""
+    words = case.words(folder)
+    real, real_ram = reserved(words, devices[: case.devices])
+    ours, our_ram = modelled(words, case.devices)
+    rows = list(zip(ours or [our_ram], real or [real_ram], strict=True))
+    for row in rows:
+        print(f"{case!s:80}", *(f"{a:>6} / {b:<6}" for a, b in zip(*row, strict=True)))
+    return [our[2] / their[2] for our, their in rows]
 
 
 def main() -> None:
-    print("MiB, spilltop / llama.cpp: weights, KV cache, compute")
-    with tempfile.TemporaryDirectory() as folder:
-        for blueprint in LARGE + SMALL:
-            path = write_hollow(Path(folder, f"{blueprint.name}.gguf"), blueprint)
-            print(blueprint.name, end=", header of ")
-            measure_header(path)
-            for line in ON_GPU if blueprint in SMALL else (f"--device none {x}" for x in ON_CPU):
-                compare(path, line)
+    grid = [Case(model, *settings) for model in MODELS for settings in SETTINGS]
+    cases = {str(case): case for case in (*grid, *CASES)}.values()
+    with tempfile.TemporaryDirectory() as folder, rpc_device() as one, rpc_device() as two:
+        measure_header(write_hollow(Path(folder, "header.gguf"), blueprints.QWEN3_14B))
+        print("MiB, spilltop / llama-server: weights, KV cache, compute")
+        ratios = [ratio for case in cases for ratio in compare(case, folder, (one[1], two[1]))]
+    print(f"{len(cases)} cases: compute is {min(ratios):.2f} to {max(ratios):.2f} of the real one")
 
 
 if __name__ == "__main__":

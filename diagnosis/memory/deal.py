@@ -31,14 +31,17 @@ def layer_usages(split: Split, settings: Settings) -> list[Usage]:
     drafter, spread = drafter_of(split, settings), Usage(moe_cache_bytes(split, settings))
     if drafter and not drafter.on_last_gpu:
         spread += drafter_budget(split, settings).vram
-    count = max(len(split.on_gpu), 1)
-    weights, cache = -(-spread.weight_bytes // count), -(-spread.kv_bytes // count)
+
+    def part(size: int, place: int) -> int:
+        return (size + place) // len(split.on_gpu)  # The parts add up to the whole.
+
     return [
         Usage(
-            weights + split.gpu_bytes(n),
-            cache + (kv_bytes(split.shape.layers[n], settings) if settings.kv_on_gpu else 0),
+            part(spread.weight_bytes, place) + split.gpu_bytes(n),
+            part(spread.kv_bytes, place)
+            + (kv_bytes(split.shape.layers[n], settings) if settings.kv_on_gpu else 0),
         )
-        for n in split.on_gpu
+        for place, n in enumerate(split.on_gpu)
     ]
 
 

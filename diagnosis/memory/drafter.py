@@ -38,10 +38,8 @@ def drafter_of(split: Split, settings: Settings) -> Drafter | None:
         if source.mtp_layers and (drafting.mtp or not source.layers[0].weight_bytes):
             return Drafter(split_for(_mtp_shape(source, with_ends=True), own), own, True)
         return Drafter(split_for(source, own), own, False)
-    if not source.mtp_layers:
-        return None
     mtp = _mtp_shape(shape, with_ends=False)
-    first = len(shape.layers) - len(mtp.layers)
+    first = max(len(shape.layers) - len(mtp.layers), 0)
     by_pattern = bool(settings.cpu_patterns and split.kept_bytes[first - 1])
     kept = tuple(
         layer.expert_bytes if by_pattern or first + n < settings.n_cpu_moe else 0
@@ -51,10 +49,17 @@ def drafter_of(split: Split, settings: Settings) -> Drafter | None:
     return Drafter(Split(mtp, on_gpu, kept), own, True)
 
 
+def drafts_with_own_blocks(shape: Shape, settings: Settings) -> bool:
+    """They are then loaded, and logged, as part of the model."""
+    return bool(shape.mtp_layers and settings.drafting and not settings.drafting.has_model)
+
+
 @lru_cache(maxsize=8)
 def _mtp_shape(shape: Shape, *, with_ends: bool) -> Shape:
     """Without ends of its own, it uses the target's embedding and output layer."""
+    # Where they come from a file that no flag names, one block of the model's own stands for them.
+    layers = shape.mtp_layers or [x for x in shape.layers if x.key_elements][-1:] or shape.layers[:1]
     blocks = replace(shape, recurrent_width=0, has_mamba=False, mtp_layers=(), draft=None)
     if with_ends:
-        return replace(blocks, layers=(*shape.mtp_layers, shape.layers[-1]))
-    return replace(blocks, layers=(*shape.mtp_layers, Layer()), lookup_bytes=0, tied_bytes=0)
+        return replace(blocks, layers=(*layers, shape.layers[-1]))
+    return replace(blocks, layers=(*layers, Layer()), lookup_bytes=0, tied_bytes=0)

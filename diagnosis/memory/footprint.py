@@ -63,16 +63,23 @@ class FootprintTracker:
     def __init__(self) -> None:
         self._model: Model | None = None
         self._shape: Shape | None = None
+        self._awake: Footprint | None = None
 
     def update(self, server: Server, gpus: Sequence[Gpu]) -> Footprint:
         if server.model is not self._model and server.model != self._model:
             self._shape = shape_of(server.model) if server.model else None
+            self._awake = None
         self._model = server.model
         settings = settings_of(server)
         if not server.launch.traits.runs_gguf or server.state in _NOT_LOADED:
+            self._awake = None
             holdings = devices.holdings_of(server, gpus, proven=False)
             return Footprint(settings, memory=measured(server, holdings), holdings=holdings)
-        return _loaded(server, gpus, self._shape, settings)
+        footprint = _loaded(server, gpus, self._shape, settings)
+        if self._awake and any(holding.gpu.state == "suspended" for holding in footprint.holdings):
+            return replace(self._awake, holdings=footprint.holdings)  # Asleep, it tells nothing.
+        self._awake = footprint
+        return footprint
 
 
 def _loaded(
@@ -86,7 +93,7 @@ def _loaded(
     proven = bool(logged or (mapping and mapping.proves_gpu))
     holdings = devices.holdings_of(server, gpus, proven=proven)
     has_remote = "--rpc" in server.launch.flags
-    held = None if has_remote else total([_at_most_bytes(holding) for holding in holdings])
+    held = None if has_remote else total([_placed_bytes(holding) for holding in holdings])
     if shape and mapping and not mapping.gone and _may_not_unmap(server, shape, holdings):
         mapping = Mapping()
     inputs = PlacementInputs(
@@ -137,6 +144,14 @@ def _at_most_bytes(holding: Holding) -> int | None:
         return holding.at_most_bytes
     unowned = (gpu.vram_used_bytes or 0) - sum(p.vram_bytes or 0 for p in gpu.processes or ())
     return held + (unowned if unowned >= devices.IDLE_CARD_BYTES else 0)
+
+
+def _placed_bytes(holding: Holding) -> int | None:
+    """What a driver has evicted is still the GPU's to compute with."""
+    held, evicted = _at_most_bytes(holding), holding.process and holding.process.evicted_bytes
+    if held is None or holding.gpu.state == "suspended":
+        return None
+    return held + (evicted or 0)
 
 
 def _remote_devices(server: Server) -> int:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from spilltop.diagnosis.frame.memory import Placement, PlacementSource
 from spilltop.diagnosis.memory.budget import budget_of, drafter_budget
 from spilltop.diagnosis.memory.devices import DRIVER_BYTES
+from spilltop.diagnosis.memory.drafter import drafts_with_own_blocks
 from spilltop.diagnosis.memory.mapping import Mapping
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
 from spilltop.diagnosis.memory.shape import Shape
@@ -146,7 +147,7 @@ def _from_log(shape: Shape, inputs: PlacementInputs, gpu_weight_bytes: int) -> S
 
     def loaded_bytes(split: Split) -> int:
         """What the log would show. It has the MTP blocks, but a draft model's are logged apart."""
-        by_mtp = settings.drafting and not settings.drafting.has_model
+        by_mtp = drafts_with_own_blocks(shape, settings)
         mtp_bytes = drafter_budget(split, settings).vram.weight_bytes if by_mtp else 0
         return split.gpu_weight_bytes + mtp_bytes
 

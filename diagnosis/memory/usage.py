@@ -13,13 +13,14 @@ from spilltop.diagnosis.memory.budget import (
     moe_cache_bytes,
 )
 from spilltop.diagnosis.memory.devices import Holding
+from spilltop.diagnosis.memory.drafter import drafts_with_own_blocks
 from spilltop.diagnosis.memory.drafting import drafting_bytes
 from spilltop.diagnosis.memory.placement import (
     PlacementInputs,
     logs_tensor_split,
 )
 from spilltop.diagnosis.memory.split import Split
-from spilltop.probes.readings.log import Buffer, Load
+from spilltop.probes.readings.log import Buffer
 from spilltop.probes.readings.sample import Server
 
 
@@ -43,15 +44,17 @@ def with_usage(
     load, settings = inputs.load, inputs.settings
     if split and settings.drafting:
         drafting = drafting_bytes(split, settings, inputs.gpus)
-        memory = replace_fields(memory, drafting_bytes=drafting)
+        logged = _logged(load.draft_buffers, lambda buffer: buffer.on_gpu).total_bytes
+        memory = replace_fields(memory, drafting_bytes=drafting or logged or None)
     kinds = {buffer.kind for buffer in load.buffers}
     if kinds != {"weights", "kv", "compute"} or logs_tensor_split(load):
         vram, ram = budget or (None, None)
         return replace_fields(memory, vram=vram, ram=ram)
     unlogged = _unlogged(split, inputs) if split else Budget(Usage(), Usage())
-    vram = _logged(load, lambda buffer: buffer.on_gpu and not _is_remote(buffer))
-    remote = _logged(load, _is_remote)
-    ram = _logged(load, lambda buffer: not buffer.on_gpu) + unlogged.ram
+    buffers = load.buffers + load.draft_buffers
+    vram = _logged(buffers, lambda buffer: buffer.on_gpu and not _is_remote(buffer))
+    remote = _logged(buffers, _is_remote)
+    ram = _logged(buffers, lambda buffer: not buffer.on_gpu) + unlogged.ram
     if budget:  # The log gives the mapped span, which can take in weights that went to a GPU.
         ram = replace_fields(ram, weight_bytes=budget.ram.weight_bytes)
     if vram.weight_bytes:
@@ -65,17 +68,17 @@ def with_usage(
 
 
 def _unlogged(split: Split, inputs: PlacementInputs) -> Budget:
-    """A `Load` has no cache of experts, no draft model, and only the larger compute buffer."""
-    settings = inputs.settings
-    vram, ram = drafter_budget(split, settings, inputs.gpus)
-    if settings.drafting and not settings.drafting.has_model:
+    """The cache of experts; and the drafter, where the log's own figures for it were not kept."""
+    settings, none = inputs.settings, Budget(Usage(), Usage())
+    vram, ram = none if inputs.load.draft_buffers else drafter_budget(split, settings, inputs.gpus)
+    if drafts_with_own_blocks(split.shape, settings):
         vram, ram = (Usage(compute_bytes=usage.compute_bytes) for usage in (vram, ram))
     return Budget(vram + Usage(moe_cache_bytes(split, settings)), ram)
 
 
-def _logged(load: Load, counts: Callable[[Buffer], bool]) -> Usage:
+def _logged(buffers: Sequence[Buffer], counts: Callable[[Buffer], bool]) -> Usage:
     def sum_of(kind: str) -> int:
-        return sum(b.size_bytes for b in load.buffers if b.kind == kind and counts(b))
+        return sum(b.size_bytes for b in buffers if b.kind == kind and counts(b))
 
     return Usage(sum_of("weights"), sum_of("kv"), sum_of("compute"))
 

@@ -11,7 +11,7 @@ from spilltop.diagnosis.text import GIB, MIB
 from spilltop.probes.readings.gpu import GpuSurvey
 from tests.support import blueprints as b
 from tests.support.models import write_model
-from tests.support.rigs import rig
+from tests.support.rigs import RTX_3090, rig
 
 
 @pytest.fixture
@@ -86,6 +86,10 @@ def test_a_models_own_words_stay_text(tmp_path, capsys):
     [
         ("--vram lots", "not a size"),
         ("-c many", "not a whole number"),
+        ("--vrma 24", "unknown argument '--vrma'"),
+        ("--spec-type draft-mtp", "no MTP blocks"),
+        ("-m other.gguf", "give one model"),
+        ("--mmproj nowhere.gguf", "cannot read nowhere.gguf"),
         ("-np 0", "not a number of slots"),
         ("-ctk q3", "not one of"),
         ("-fa off -ctv q8_0", "needs flash attention"),
@@ -100,3 +104,81 @@ def test_a_bad_flag_gets_one_line(models, capsys, words, cause):
 def test_a_file_that_is_no_model_gets_one_line(capsys):
     assert main(["fit", __file__]) == 2
     assert capsys.readouterr().err == f"spilltop: {__file__} is not a GGUF file\n"
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "model.gguf --vram 24 -c 32k",
+        "-c 32K --vram 24576 -m model.gguf",
+        "--vram=24GB --ctx_size=32768 --model model.gguf",
+        "--vram 24 -- llama-server -m model.gguf -c 32768",
+        "--vram 24 'llama-server \\\n -m model.gguf \\\n -c 32768 > log 2>&1'",
+        "'LLAMA_ARG_CTX_SIZE=32768 llama-server -m model.gguf' --vram 24",
+    ],
+)
+def test_it_takes_what_people_type(ask, capsys, words):
+    usual = ask(b.QWEN3_14B, "--vram", "24GiB", "-c", "32768")
+    assert main(["fit", "--json", *shlex.split(words)]) == 0
+    assert json.loads(capsys.readouterr().out) == usual
+
+
+def test_threads_are_no_tensor_split(ask):
+    answer = ask(b.TINY, "--vram", "8,8", "-t", "8")
+    assert answer["ignored_flags"] == ["-t"]
+    assert all(gpu["weight_bytes"] for gpu in answer["gpus"])
+
+
+@pytest.mark.parametrize("program", ["./build/bin/llama-server", "llama serve"])
+def test_a_pasted_command_keeps_its_program_and_shows_no_key(models, capsys, program):
+    flags = "--api-key -hush -n -1 --lora-scaled a.gguf 0.5 --jinja -c 4096 --hf-token=hush"
+    assert main(["fit", "--vram", "8", f"{program} -m {models.tiny} {flags}"]) == 0
+    output = capsys.readouterr().out
+    assert "left out of the command: --api-key -n --lora-scaled --jinja --hf-token\n" in output
+    assert output.endswith(f"\n{program} -m {models.tiny} -c 4096 -ngl 99\n")
+    assert "hush" not in output
+
+
+@pytest.mark.parametrize(
+    ("installed", "program"), [("llama", "llama serve"), ("llama llama-server", "llama-server")]
+)
+def test_the_command_is_for_the_program_at_hand(ask, monkeypatch, tmp_path, installed, program):
+    for name in installed.split():
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert ask(b.TINY, "--vram", "8")["command"].startswith(f"{program} -m ")
+
+
+def test_drafting_and_a_projector_are_counted(ask, models):
+    mtp = ask(b.QWEN35_9B, *["--vram", "24", "-c", "64k", "--spec-type", "draft-mtp"])
+    assert mtp["kv_bytes"] / MIB == pytest.approx(3108, abs=1)  # as llama-server reserves
+    alone = ask(b.QWEN3_0_6B, "--vram", "24")
+    drafted = ask(b.QWEN3_0_6B, "--vram", "24", "-md", "same.gguf", "--mmproj", str(models.dense))
+    assert drafted["kv_bytes"] == 2 * alone["kv_bytes"]
+    assert "--spec-type draft-simple" in drafted["command"]
+    assert alone["vram_room_bytes"] - drafted["vram_room_bytes"] >= models.dense.stat().st_size
+
+
+@pytest.mark.parametrize("blueprint", [b.QWEN3_32B, b.GPT_OSS_120B, b.GEMMA3_27B, b.QWEN35_9B])
+@pytest.mark.parametrize("vram", ["6", "24", "16,8", "12,12,12"])
+@pytest.mark.parametrize("line", ["", "-c 5000 -np 3", "-c 300k -ngl 20", "-c 32k -ub 2048"])
+def test_the_verdict_and_the_command_agree_with_the_table(ask, blueprint, vram, line):
+    answer = ask(blueprint, "--vram", vram, *line.split())
+    rooms = [int(gib) * GIB - 832 * MIB for gib in vram.split(",")]
+    assert answer["vram_room_bytes"] == sum(rooms)
+    within = [sum(gpu.values()) <= room for gpu, room in zip(answer["gpus"], rooms, strict=True)]
+    assert answer["fits"] == all(within)
+    assert answer["fits"] == ((answer["largest_context_tokens"] or 0) >= answer["context_tokens"])
+    assert ask(blueprint, "--vram", vram, *shlex.split(answer["command"])[3:])["fits"]
+
+
+def test_a_speed_is_expected_only_of_a_card_that_is_here(ask, monkeypatch):
+    gpus = rig(b.TINY, "", layers=0).with_cards(**RTX_3090).gpus
+    monkeypatch.setattr(fit, "survey_once", lambda: GpuSurvey(gpus))
+    at_first, deep = ask(b.LLAMA_8B, "-c", "32k")["speeds"]
+    # Published llama-bench runs of this model on an RTX 3090 give 110 to 140 tok/s.
+    assert at_first["expected_low_tokens_per_s"] < 140
+    assert at_first["expected_high_tokens_per_s"] > 110
+    assert deep["expected_tokens_per_s"] < 0.8 * at_first["expected_tokens_per_s"]
+    assert ask(b.LLAMA_8B, "--vram", "24")["speeds"]
+    assert ask(b.LLAMA_8B, "--vram", "12")["speeds"] is None

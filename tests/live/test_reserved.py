@@ -1,8 +1,14 @@
 """The memory model, against what a real llama-server reserves for models of full size."""
 
+import json
+import subprocess
+
 import pytest
 
+from tests.support import blueprints
+from tests.support.allocation import Allocation
 from tests.support.llama_server import rpc_device
+from tests.support.programs import SPILLTOP
 from tests.support.reserved import CASES, modelled, reserved
 
 
@@ -24,3 +30,16 @@ def test_weights_and_cache_are_exact_and_compute_is_never_under(tmp_path, device
         assert real[2] <= compute <= 1.25 * real[2]
     assert ours_in_ram[1] == pytest.approx(in_ram[1], rel=0.02, abs=1)
     assert ours_in_ram[2] >= in_ram[2]
+
+
+@pytest.mark.parametrize("mode", ["tensor", "layer"])
+def test_a_model_on_remote_devices_is_whole_and_takes_no_vram(serve, models, devices, mode):
+    remote = ("--rpc", ",".join(devices), "-ngl", 99, "-sm", mode)
+    server = serve("-m", models.moe, "-c", 4096, "-fa", "on", "--no-warmup", "-lv", 4, *remote)
+    command = [*SPILLTOP, "check", "--pid", str(server.pid), "--for", "1", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    (seen,) = json.loads(done.stdout)["servers"]
+    assert (seen["placement"]["gpu_layers"], seen["placement"]["cpu_weight_bytes"]) == (9, 0)
+    assert seen["memory"]["vram"]["weight_bytes"] == 0
+    whole_bytes = Allocation(blueprints.MOE, {}).vram_weight_bytes
+    assert seen["memory"]["remote"]["weight_bytes"] == pytest.approx(whole_bytes, rel=0.01)
