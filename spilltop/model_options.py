@@ -23,6 +23,7 @@ COUNT = ("N", r"[0-9]{1,9}", "a whole number")
 _POSITIVE = ("N", r"[1-9][0-9]{0,8}", "a whole number above 0")
 CACHE_TYPE = ("TYPE", "|".join(CACHE_TYPE_BYTES), f"one of {', '.join(CACHE_TYPE_BYTES)}")
 LAYERS = ("N", r"-[12]|[0-9]{1,9}|all|auto", "a number, all or auto")
+_TRUTH = {"1": "on", "true": "on", "0": "off", "false": "off"}
 _ADDED_UP = ("--override-tensor", "--spec-type")
 _VALUED_FLAGS: ValuedFlags = {
     ("--ctx-size", "-c"): (COUNT, "context over all slots (default: the trained one)"),
@@ -82,6 +83,7 @@ def add_options(
         dest="--flash-attn",
         nargs="?",
         const="on",
+        type=lambda text: _TRUTH.get(text, text),
         choices=("on", "off", "auto"),
     )
     for names, summary in switches.items():

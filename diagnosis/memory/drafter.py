@@ -58,7 +58,9 @@ def drafts_with_own_blocks(shape: Shape, settings: Settings) -> bool:
 def _mtp_shape(shape: Shape, *, with_ends: bool) -> Shape:
     """Without ends of its own, it uses the target's embedding and output layer."""
     # Where they come from a file that no flag names, one block of the model's own stands for them.
-    layers = shape.mtp_layers or [x for x in shape.layers if x.key_elements][-1:] or shape.layers[:1]
+    layers = (
+        shape.mtp_layers or [x for x in shape.layers if x.key_elements][-1:] or shape.layers[:1]
+    )
     blocks = replace(shape, recurrent_width=0, has_mamba=False, mtp_layers=(), draft=None)
     if with_ends:
         return replace(blocks, layers=(*layers, shape.layers[-1]))

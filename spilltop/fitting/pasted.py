@@ -12,7 +12,7 @@ from spilltop.probes.servers.llama_flags import parse_flags
 _FLAG = re.compile(r"--?[A-Za-z][A-Za-z0-9_.-]{0,40}(?==|\Z)")
 _VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _SHELL_OPERATOR = re.compile(r"[0-9]?[|&<>]")
-_TAKES_SECRET = re.compile(r"(key|token|prompt|^-hft)$")
+_TAKES_SECRET = ("--api-key", "--hf-token", "-hft")  # A key may begin with a dash.
 
 
 @dataclass
@@ -48,7 +48,7 @@ def read_command(words: Sequence[str], known: Collection[str]) -> ServerCommand:
             else:
                 command.unknown.append(name)
             is_value = skipped and word == flag[0]
-            is_secret = is_value and bool(_TAKES_SECRET.search(name))
+            is_secret = is_value and name in _TAKES_SECRET
         elif not is_value or (not pasted and word.endswith(".gguf")):
             command.words.append(word)
         else:

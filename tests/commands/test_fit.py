@@ -131,10 +131,12 @@ def test_threads_are_no_tensor_split(ask):
 
 @pytest.mark.parametrize("program", ["./build/bin/llama-server", "llama serve"])
 def test_a_pasted_command_keeps_its_program_and_shows_no_key(models, capsys, program):
-    flags = "--api-key -hush -n -1 --lora-scaled a.gguf 0.5 --jinja -c 4096 --hf-token=hush"
+    flags = "--api-key -hush -n -1 --lora-scaled a.gguf 0.5 --cache-prompt -c 4096 --hf-token=hush"
     assert main(["fit", "--vram", "8", f"{program} -m {models.tiny} {flags}"]) == 0
     output = capsys.readouterr().out
-    assert "left out of the command: --api-key -n --lora-scaled --jinja --hf-token\n" in output
+    assert (
+        "left out of the command: --api-key -n --lora-scaled --cache-prompt --hf-token\n" in output
+    )
     assert output.endswith(f"\n{program} -m {models.tiny} -c 4096 -ngl 99\n")
     assert "hush" not in output
 

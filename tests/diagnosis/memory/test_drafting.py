@@ -85,7 +85,10 @@ def test_a_logged_draft_needs_no_header():
     def buffers(**mib):
         return tuple(Buffer(kind, "CUDA0", size * MIB, True) for kind, size in mib.items())
 
-    own, draft = buffers(weights=8161, kv=5120, compute=174), buffers(weights=604, kv=3584, compute=58)
+    own, draft = (
+        buffers(weights=8161, kv=5120, compute=174),
+        buffers(weights=604, kv=3584, compute=58),
+    )
     log = Log(Load(own, offloaded_layers=41, total_layers=41, draft_buffers=draft))
     memory = rig(b.QWEN3_14B, "-c 32768 --model-draft d").with_server(log=log).footprint.memory
     assert (memory.drafting_bytes, memory.vram.total_bytes) == (4246 * MIB, (13455 + 4246) * MIB)

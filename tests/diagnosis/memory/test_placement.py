@@ -86,7 +86,8 @@ def test_unified_memory_that_has_paged_out_proves_no_offload():
 def test_evicted_buffers_and_a_sleeping_card_move_no_layer():
     awake, tracker = rig(b.QWEN3_14B, "-c 8192").with_server(image=None), FootprintTracker()
     evicted = awake.with_gpus(
-        processes=(GpuProcess(PID, "llama-server", GIB, evicted_bytes=9 * GIB),), vram_used_bytes=GIB
+        processes=(GpuProcess(PID, "llama-server", GIB, evicted_bytes=9 * GIB),),
+        vram_used_bytes=GIB,
     )
     asleep = awake.with_gpus(
         state="suspended", processes=(GpuProcess(PID, "llama-server", 0),), vram_used_bytes=None
