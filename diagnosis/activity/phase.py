@@ -52,7 +52,7 @@ class PhaseDetector:
         if api.state != "ready" and self.poll:  # no poll will tell how those requests end
             self.poll, self._totals = None, TotalsPhase()
             self.tracker.finish_all_but((), now)
-        busy = is_busy(server, cpu, gpus)
+        busy = api.rpc_busy or is_busy(server, cpu, gpus)
         if busy is not False or (cpu.cpus_used or 0) >= STALLED_CPUS:
             self._active_at = now
 

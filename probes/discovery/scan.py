@@ -134,6 +134,7 @@ def identify(pid: int, *, whatever_it_is: bool = False) -> Found | None:
         environment=_speed_variables(candidate),
         supervisor=supervisor,
         unit=unit,
+        defaults=kind.defaults(candidate),
     )
     ancestors = tuple(ancestors_of(pid))
     return Found(

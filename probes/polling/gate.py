@@ -34,19 +34,27 @@ class Gate:
         self._is_python = is_python
         self._pids: Collection[int] = (pid,) if pid else ()
         self._gpu_busy = False
+        self._devices: Collection[int] = ()
+        self._ask_once = False
         self._watches = {pid: _Watch(pid, is_python) for pid in self._pids}
 
     def follow(self, pids: Collection[int], *, gpu_busy: bool) -> None:
         """Called from the tick. A server that sleeps while its GPU works uses no CPU."""
         self._pids, self._gpu_busy = pids, gpu_busy
 
+    def add_devices(self, pids: Collection[int]) -> None:
+        """Those of --rpc that can be seen. One that cannot may be at work already, so ask once."""
+        self._devices, self._ask_once = pids, True
+
     def stirs(self) -> bool:
         """Whether the server has worked since the last call."""
+        pids = (*self._pids, *self._devices)
         self._watches = {
-            pid: self._watches.get(pid) or _Watch(pid, self._is_python) for pid in self._pids
+            pid: self._watches.get(pid) or _Watch(pid, self._is_python) for pid in pids
         }
         stirring = [watch.stirs(self._gpu_busy) for watch in self._watches.values()]
-        return any(stirring)
+        unasked, self._ask_once = self._ask_once, False
+        return unasked or any(stirring)
 
     def settle(self) -> None:
         """What it has done so far is accounted for, and is no sign of a request."""

@@ -14,6 +14,7 @@ from spilltop.probes.discovery.scan import Found
 from spilltop.probes.polling.gate import Gate
 from spilltop.probes.polling.http import Http
 from spilltop.probes.polling.loaded_model import REFRESH_S, LoadedModel
+from spilltop.probes.polling.rpc import RpcDevices
 from spilltop.probes.readings.api import Api, ApiState, Poll, Props
 from spilltop.probes.readings.model import Image, Model
 from spilltop.probes.readings.sample import Launch
@@ -72,6 +73,7 @@ class Poller:
         self._pending_at: float | None = None
         self._clients: tuple[float, int] | None = None
         self._described_at = float("-inf")
+        self._rpc: RpcDevices | None = None
         self._closed = threading.Event()
         threading.Thread(target=self._run, name=f"server-{pid}", daemon=True).start()
 
@@ -85,6 +87,7 @@ class Poller:
             hung = self._status(Unavailable("stale", f"no answer for {held_s:.0f} s"))
             known = replace(known, statuses=(hung, *known.statuses[1:]))
         clients = self._count_clients(pending_at) if pending_at and held_s > HELD_POLL_S else None
+        has_request = self.in_progress or held_s > HELD_POLL_S
         return known, Api(
             known.state,
             known.props,
@@ -93,6 +96,7 @@ class Poller:
             clients,
             known.pollable,
             known.has_no_socket,
+            rpc_busy=self._rpc is not None and self._rpc.are_busy(has_request=has_request),
         )
 
     def close(self) -> None:
@@ -131,7 +135,7 @@ class Poller:
         # Going to sleep stirs the process too, and a poll would wake it. So ask about that first.
         if (check_s and (stirs or age_s >= check_s)) or (stirs and age_s > REFRESH_S):
             self._describe(client)
-        return stirs and state == self.known.state == "ready" and client.pollable
+        return stirs and state == self.known.state == "ready" and client.worth_polling
 
     def _connect(self) -> Client | None:
         endpoint = self._remote or self._found.kind.endpoint(self._found.launch)
@@ -141,6 +145,9 @@ class Poller:
             self.known = replace(self.known, statuses=(waiting,), has_no_socket=starting)
             return None
         self.known = replace(self.known, endpoint=endpoint, has_no_socket=False)
+        if addresses := self._found.launch.flags.get("--rpc"):
+            self._rpc = RpcDevices(addresses)
+            self.gate.add_devices(self._rpc.pids)
         http = Http(endpoint, self._key, local=self._remote is None)
         self._client = self._new_client(http, self._found.launch)
         return self._client

@@ -35,6 +35,8 @@ class Totals(Struct, frozen=True):
     waiting: int | None = None
     kv_used_share: float | None = None
     preemptions: int | None = None
+    waiting_is_bound: bool = False
+    """It was counted from connections, where any other slow request counts too."""
 
 
 class Poll(Struct, frozen=True):
@@ -77,3 +79,5 @@ class Api(Struct, frozen=True):
     """Whether polls can be expected while the server works."""
     has_no_socket: bool = False
     """It was looked for. Some servers listen only once they have loaded."""
+    rpc_busy: bool = False
+    """A device of --rpc works for it, or has its request and is not seen to be stopped."""

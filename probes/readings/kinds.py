@@ -33,6 +33,8 @@ class Traits:
     """A runner that is no llama-server makes one write for each token."""
     loads_gpu_library_late: bool = False
     """Only once it has found a GPU, so a process without one need not be a CPU-only build."""
+    defaults_to_cpu: bool = False
+    """It puts no layer on a GPU unless told. `Launch.defaults` says whether it was told."""
     fills_gpu: bool = False
     """It always runs on a GPU, and reserves nearly all of the VRAM by design."""
     has_slots: bool = True
@@ -57,7 +59,18 @@ _TRAITS: dict[Kind, Traits] = {
         writes_each_token=True,
         loads_gpu_library_late=True,
     ),
-    "llama-cpp-python": Traits(dialect="llama_cpp_python", runs_gguf=True),
+    "lm-studio": Traits(
+        dialect="lm_studio", runs_gguf=True, shares_context=True, names_model=False
+    ),
+    "ik-llama.cpp": Traits(
+        dialect="ik_llama_cpp",
+        runs_gguf=True,
+        is_llama_server=True,
+        takes_llama_flags=True,
+        names_model=False,
+    ),
+    "koboldcpp": Traits(dialect="koboldcpp", runs_gguf=True, names_model=False),
+    "llama-cpp-python": Traits(dialect="llama_cpp_python", runs_gguf=True, defaults_to_cpu=True),
     "vllm": Traits(dialect="vllm", fills_gpu=True, has_slots=False),
     # The likeliest source of a dmon log is llama.cpp, and its names are the best known.
     "process": Traits(dialect="llama_cpp"),

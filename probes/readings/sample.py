@@ -36,6 +36,8 @@ class Launch(Struct, frozen=True):
     supervisor: Supervisor | None = None
     unit: str | None = None
     """The systemd service that it runs in."""
+    defaults: tuple[str, ...] | None = None
+    """Those of the flags that are the server's own defaults. None in older recordings."""
 
     @property
     def traits(self) -> Traits:

@@ -7,12 +7,20 @@ from spilltop.probes.servers.base import ServerKind
 _MODULES = (
     "ollama",  # before llama_cpp, since its runner can be a llama-server
     "llama_swap",
+    "lm_studio",
+    "ik_llama_cpp",
+    "koboldcpp",  # which also answers /props
     "llama_cpp",
     "llama_cpp_python",
     "vllm",
 )
 
-KINDS: tuple[ServerKind, ...] = tuple(import_module(f"{__name__}.{m}").KIND for m in _MODULES)
+KINDS: tuple[ServerKind, ...] = tuple(
+    kind
+    for module in _MODULES
+    for kind in vars(import_module(f"{__name__}.{module}")).values()
+    if isinstance(kind, ServerKind)
+)
 
 ANY_PROCESS = ServerKind(
     "process", recognises=lambda candidate: True, flags=lambda candidate: {}, has_workers=True

@@ -74,8 +74,13 @@ class Client:
 
     @property
     def pollable(self) -> bool:
-        """Whether `poll` has anything to tell."""
+        """Whether `poll` tells the phase."""
         return False
+
+    @property
+    def worth_polling(self) -> bool:
+        """Whether `poll` has anything to tell."""
+        return self.pollable
 
     def describe(self) -> tuple[ApiState, Props]:
         """Must not wake the server, nor keep it awake."""
@@ -114,6 +119,8 @@ class ServerKind:
     """Whether its child processes do its work, and count as part of it."""
     locate: Callable[[Launch], Endpoint | None] | None = None
     """For a server that is reached through a socket other than its own."""
+    defaults: Callable[[Candidate], tuple[str, ...]] = lambda candidate: ()
+    """Those of its flags that the user did not give."""
 
     def endpoint(self, launch: Launch) -> Endpoint | None:
         """None while it does not listen yet. Raises Unavailable if it is out of our reach."""

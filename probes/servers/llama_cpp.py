@@ -16,6 +16,8 @@ from spilltop.probes.runtime.unavailable import Unavailable
 from spilltop.probes.servers.base import Candidate, Client, Count, ServerKind, Work
 from spilltop.probes.servers.exposition import read_metrics, whole
 from spilltop.probes.servers.llama_flags import parse_flags
+from spilltop.probes.servers.queue import Open, OpenRequests, is_countable, queue_behind
+from spilltop.probes.servers.settings_files import llama_config
 from spilltop.probes.system.connections import connections_to
 from spilltop.probes.system.image import read_image
 
@@ -80,7 +82,7 @@ class _Slot(Struct):
 
 
 class LlamaClient(Client):
-    def __init__(self, http: Http, launch: Launch) -> None:
+    def __init__(self, http: Http, launch: Launch, *, counts_queue: bool = True) -> None:
         super().__init__(http, launch)
         self._slots = self._metrics = True
         self._locked = False
@@ -89,6 +91,8 @@ class LlamaClient(Client):
         self._totals: Totals | None = None
         self._totals_tasks: list[tuple[int | None, bool]] = []
         self._totals_at = 0.0
+        countable = counts_queue and is_countable(launch, http.endpoint)
+        self._requests = OpenRequests(http.endpoint.port) if countable else None
 
     @property
     def pollable(self) -> bool:
@@ -122,8 +126,10 @@ class LlamaClient(Client):
         )
 
     def poll(self) -> Work | None:
-        slots = self._read_slots() if self._slots else None
+        slots = self.read_slots() if self._slots else None
         totals = self._totals_beside(slots) if self._metrics and self.pollable else None
+        if slots and not self._metrics:
+            totals = self._count_queue(slots)
         if self.pollable and slots is None and totals is None:
             raise Unavailable("failed", "/metrics did not answer with llama-server's metrics")
         return Work(slots, totals) if self.pollable else None
@@ -137,6 +143,8 @@ class LlamaClient(Client):
             detail = f"the server {cause}, so the phase comes from outside signals"
             named = f" --pid {self.launch.pid}" if self.launch.pid else ""
             return (status("/slots", "denied", detail, f"LLAMA_API_KEY=... spilltop{named}"),)
+        counted = self._requests and self._slots
+        without_metrics = "the queue is counted from connections" if counted else "no live queue"
         return (
             status("/slots", "ok", _WHILE_WORKING)
             if self._slots
@@ -144,11 +152,11 @@ class LlamaClient(Client):
             status("/metrics", "ok", _SPARED if self._scrape_zeroes_gauges else _WHILE_WORKING)
             if self._metrics
             else status(
-                "/metrics", "missing", "no live queue", "start llama-server with --metrics"
+                "/metrics", "missing", without_metrics, "start llama-server with --metrics"
             ),
         )
 
-    def _read_slots(self) -> tuple[Slot, ...] | None:
+    def read_slots(self) -> tuple[Slot, ...] | None:
         reply = self.http.get("/slots", LONGEST_BATCH_S)
         self._slots = reply.status not in _NOT_OFFERED
         return tuple(map(_slot, reply.json(list[_Slot]))) if self._slots else None
@@ -182,10 +190,15 @@ class LlamaClient(Client):
             self._totals_at = now
         return self._totals
 
+    def _count_queue(self, slots: tuple[Slot, ...]) -> Totals | None:
+        if self._requests is None:
+            return None
+        busy = sum(slot.busy for slot in slots)
+        requests = self._requests.read() if busy == len(slots) else Open()
+        return None if requests is None else queue_behind(busy, requests)
+
     def _count_open_requests(self) -> int | None:
-        endpoint = self.http.endpoint
-        is_here = self.launch.pid and endpoint.is_loopback and not endpoint.network_pid
-        connections = connections_to(endpoint.port) if is_here else None
+        connections = connections_to(self.http.endpoint.port) if self._requests else None
         if connections is None:
             return None
         return sum(connection.has_open_request for connection in connections) - 1  # less our own
@@ -219,7 +232,7 @@ def _slot(slot: _Slot) -> Slot:
     )
 
 
-def _recognises(candidate: Candidate) -> bool:
+def recognises(candidate: Candidate) -> bool:
     program, arguments = candidate.program, candidate.argv[1:]
     if program == "llama-server" or (program == "llama" and arguments[:1] in _SUBCOMMANDS):
         return not {"-h", "--help", "--version", "--list-devices"} & set(arguments)
@@ -233,7 +246,7 @@ def _recognises(candidate: Candidate) -> bool:
     ):
         return False
     # A fork or a renamed copy. Unlike a wrapper or llama-cli, it has both a model and a socket.
-    flags = _flags(candidate)
+    flags = flags_of(candidate)
     if image := read_image(candidate.pid):
         has_model = bool(image.ranges) or any("llama" in name for name in image.libraries)
     else:
@@ -251,8 +264,8 @@ def _is_wrapper(candidate: Candidate) -> bool:
     return threads == 1 or not all(word.startswith("-") for word in candidate.argv[1:2])
 
 
-def _flags(candidate: Candidate) -> dict[str, str]:
-    return parse_flags(candidate.argv[1:], candidate.environment)
+def flags_of(candidate: Candidate) -> dict[str, str]:
+    return parse_flags(candidate.argv[1:], candidate.environment, llama_config(candidate))
 
 
 def _answers(http: Http) -> bool:
@@ -262,4 +275,4 @@ def _answers(http: Http) -> bool:
     return any(mark in body for mark in marks)
 
 
-KIND = ServerKind("llama.cpp", _recognises, _flags, LlamaClient, _answers, DEFAULT_PORTS)
+KIND = ServerKind("llama.cpp", recognises, flags_of, LlamaClient, _answers, DEFAULT_PORTS)

@@ -60,6 +60,14 @@ def _recognises(candidate: Candidate) -> bool:
 
 
 def _flags(candidate: Candidate) -> dict[str, str]:
+    return _translated(candidate, _UNLIKE_LLAMA_SERVER)
+
+
+def _defaults(candidate: Candidate) -> tuple[str, ...]:
+    return tuple(flag for flag in _flags(candidate) if flag not in _translated(candidate, {}))
+
+
+def _translated(candidate: Candidate, defaults: dict[str, str]) -> dict[str, str]:
     """Each setting can also be a variable of the same name, in either case."""
     settings = {name.lower(): value for name, value in (candidate.environment or {}).items()}
     options = options_in(candidate.python_command[1:])
@@ -71,7 +79,7 @@ def _flags(candidate: Candidate) -> dict[str, str]:
         arguments = ["--hf-repo", repository, "--hf-file", settings.pop("model")]
     else:
         arguments = []
-    for name, value in (_UNLIKE_LLAMA_SERVER | settings).items():
+    for name, value in (defaults | settings).items():
         if name in _RENAMED:
             arguments += [_RENAMED[name], _SPELLED_OUT.get(name, {}).get(value, value)]
         elif name in _BOOLEAN:
@@ -79,4 +87,6 @@ def _flags(candidate: Candidate) -> dict[str, str]:
     return parse_flags(arguments, None)
 
 
-KIND = ServerKind("llama-cpp-python", _recognises, _flags, default_ports=(8000,))
+KIND = ServerKind(
+    "llama-cpp-python", _recognises, _flags, default_ports=(8000,), defaults=_defaults
+)

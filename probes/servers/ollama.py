@@ -20,8 +20,10 @@ from spilltop.probes.runtime.privilege import rerun_as_root
 from spilltop.probes.runtime.unavailable import Unavailable
 from spilltop.probes.servers import ollama_daemon as daemon
 from spilltop.probes.servers.base import Candidate, Client, ServerKind, Work, options_in
-from spilltop.probes.servers.llama_cpp import LlamaClient
+from spilltop.probes.servers.llama_cpp import LlamaClient, flags_of
 from spilltop.probes.servers.llama_flags import parse_flags
+from spilltop.probes.servers.ollama_queue import DaemonQueue
+from spilltop.probes.servers.queue import Open, is_countable, queue_behind
 from spilltop.probes.system.image import open_files
 from spilltop.probes.system.sockets import listeners
 
@@ -108,6 +110,12 @@ class RunnerClient(DaemonClient):
         self._runner: Client | None = None
         self._out_of_reach: Unavailable | None = None
         self._lookups_left = LOOKUPS
+        countable = is_countable(launch, http.endpoint)
+        self._queue = DaemonQueue(launch, http.endpoint.port) if countable else None
+
+    @property
+    def worth_polling(self) -> bool:
+        return self.pollable or self._queue is not None
 
     @property
     def pollable(self) -> bool:
@@ -125,7 +133,15 @@ class RunnerClient(DaemonClient):
         return state, self._with_listing(props)
 
     def poll(self) -> Work | None:
-        return self._runner.poll() if self._runner else None
+        work = self._runner.poll() if self._runner else None
+        if self._queue is None:
+            return work
+        if work is None or work.slots is None:
+            totals = self._queue.behind(None)
+            return Work(totals=totals) if totals else None
+        busy = sum(slot.busy for slot in work.slots)
+        is_full = busy == len(work.slots)
+        return Work(work.slots, self._queue.behind(busy) if is_full else queue_behind(busy, Open()))
 
     def statuses(self) -> tuple[SourceStatus, ...]:
         pid = self.launch.pid
@@ -153,8 +169,10 @@ class RunnerClient(DaemonClient):
                 return "ready", Props()
             if endpoint is None:
                 return "loading", Props()
-            new_client = LlamaClient if self.launch.is_llama_server else _GoRunner
-            self._runner = new_client(Http(endpoint), self.launch)
+            if self.launch.is_llama_server:  # its queue is in the daemon
+                self._runner = LlamaClient(Http(endpoint), self.launch, counts_queue=False)
+            else:
+                self._runner = _GoRunner(Http(endpoint), self.launch)
         return self._runner.describe()
 
     def _is_watched(self, loaded: daemon.Loaded) -> bool:
@@ -187,9 +205,9 @@ def _holds_no_model(candidate: Candidate) -> bool:
 def _flags(candidate: Candidate) -> dict[str, str]:
     if _is_daemon(candidate):
         return _daemon_flags(candidate.pid)
-    given = ["--cache-type-k" if word == "--kv-cache-type" else word for word in candidate.argv[1:]]
     if candidate.program == "llama-server":
-        return parse_flags(given, candidate.environment)
+        return flags_of(candidate)
+    given = ["--cache-type-k" if word == "--kv-cache-type" else word for word in candidate.argv[1:]]
     # From 0.11.5 the Go runner is sent its settings over HTTP, but it inherits the variables.
     flags = parse_flags([*_arguments_from(candidate), *given], None)
     if "--cache-type-k" in flags:

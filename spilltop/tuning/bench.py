@@ -45,31 +45,33 @@ class _Result(Struct):
 class Bench:
     def __init__(self, given: str | None) -> None:
         self.program = _find(given)
-        self._help = output_of([self.program, "--help"], START_TIMEOUT_S) or ""
+        is_whole = Path(self.program).name == "llama"  # the one program that holds them all
+        self._bench = [self.program, "bench"] if is_whole else [self.program]
+        self._help = output_of([*self._bench, "--help"], START_TIMEOUT_S) or ""
         if "jsonl" not in self._help or "--progress" not in self._help:
             raise UsageError(
                 f"{self.program} does not run, or is not a llama-bench of 2025 or later"
             )
-        self._server = shutil.which("llama-server", path=Path(self.program).parent)
+        self._server = (
+            [self.program, "serve"] if is_whole else _server_in(Path(self.program).parent)
+        )
 
     def devices(self) -> list[tuple[str, int]] | None:
         """The name and free bytes of each GPU that this build can use. None if it cannot say."""
-        program = self.program if "--list-devices" in self._help else self._server
-        listing = program and output_of([program, "--list-devices"], START_TIMEOUT_S)
+        command = self._bench if "--list-devices" in self._help else self._server
+        listing = output_of([*command, "--list-devices"], START_TIMEOUT_S) if command else None
         return None if listing is None else parse_devices(listing)
 
     def server_command(self, model: str, flags: Flags) -> list[str]:
         """For the llama-server of the same build, in the flags that it knows."""
         flags = dict(flags)
-        known = self._server and output_of([self._server, "--help"], START_TIMEOUT_S)
+        known = output_of([*self._server, "--help"], START_TIMEOUT_S) if self._server else None
         if known and "--n-cpu-moe" not in known and "--n-cpu-moe" in flags:
             flags["--override-tensor"] = experts_on_cpu(int(flags.pop("--n-cpu-moe")))
         is_switch = known and not re.search(r"--flash-attn +\[?on", known)
         if is_switch and flags.pop("--flash-attn") == "on":
             flags["--flash-attn"] = ""
-        on_path = shutil.which("llama-server")
-        by_name = not self._server or (on_path and Path(on_path).samefile(self._server))
-        return ["llama-server" if by_name else str(self._server), "-m", model, *arguments(flags)]
+        return [*server_program(self._server), "-m", model, *arguments(flags)]
 
     def run(
         self,
@@ -81,7 +83,7 @@ class Bench:
     ) -> Trial | None:
         """None if the deadline came first. `show` is told what the benchmark is doing."""
         output, log, stage = "", "", "loading"
-        with Child([self.program, *self._arguments(model, candidate, workload)]) as child:
+        with Child([*self._bench, *self._arguments(model, candidate, workload)]) as child:
             while True:
                 running = child.running
                 output = (output + child.take_output())[-_KEPT_LOG_CHARACTERS:]
@@ -149,15 +151,32 @@ def parse_trial(candidate: Candidate, output: str, log: str, exit_code: int) -> 
     return Trial(candidate, failure=plain(errors[0][:200]) if errors else f"no result, {ending}")
 
 
+def server_program(found: list[str] | None = None) -> list[str]:
+    """The words that start that server, or else the one on PATH: llama-server, or `llama serve`."""
+    path, *subcommand = found or _server_in(None) or ["llama-server"]
+    on_path = shutil.which(name := Path(path).name)
+    return [name if on_path and Path(on_path).samefile(path) else path, *subcommand]
+
+
+def _server_in(folder: Path | None) -> list[str] | None:
+    if server := shutil.which("llama-server", path=folder):
+        return [server]
+    return [whole, "serve"] if (whole := shutil.which("llama", path=folder)) else None
+
+
 def _find(given: str | None) -> str:
     if given:
-        found = shutil.which(given) or shutil.which("llama-bench", path=given)
+        found = shutil.which(given) or _bench_in(given)
         if not found:
             raise UsageError(f"--llama-bench: {given} is not a program, nor a folder that has one")
         return str(Path(found).absolute())
     server = shutil.which("llama-server")
     beside_server = [str(Path(server).resolve().parent)] if server else []
-    found = shutil.which("llama-bench", path=os.pathsep.join(os.get_exec_path() + beside_server))
+    found = _bench_in(os.pathsep.join(os.get_exec_path() + beside_server))
     if not found:
         raise UsageError("llama-bench is not on PATH, nor beside llama-server: pass --llama-bench")
     return found
+
+
+def _bench_in(folders: str) -> str | None:
+    return shutil.which("llama-bench", path=folders) or shutil.which("llama", path=folders)

@@ -1,6 +1,7 @@
 """Each real build starts on every setting that a fix can give it."""
 
 import os
+import re
 import subprocess
 from contextlib import closing
 from itertools import zip_longest
@@ -23,9 +24,8 @@ from tests.support.programs import llama
 
 BUILDS = ["current", 9222, 8224, 5649]
 SMALL = ("-t", 1, "-c", 512, "--no-warmup")
-NO_MAIN_GPU = ("-mg", -1)  # or -sm none would want one
-# These need several GPUs, or a model with a head for drafting. The build's help stands in.
-NEED_MORE = {("--split-mode", "tensor"), ("--spec-type", "draft-mtp")}
+# These need GPUs, or a model with a head for drafting. The build's help stands in.
+NEED_MORE = {("--split-mode", "none"), ("--split-mode", "tensor"), ("--spec-type", "draft-mtp")}
 
 
 def dialect_for(server):
@@ -50,11 +50,11 @@ def test_a_build_starts_with_every_setting_that_it_is_advised(serve, models, bui
         for flag, value in filter(None, settings):
             advised = advise([Fix("", {flag: value})], dialect).flags
             if (flag, value) in NEED_MORE:
-                assert bool(advised) == (f",{value}".encode() in known)
+                assert bool(advised) == bool(re.search(f"[{{,]{value}[,}}]".encode(), known))
             else:
                 words += advised
         words += ["-md", models.tiny] if "draft-simple" in words else []
-        serve("-m", models.tiny, *SMALL, *words, *NO_MAIN_GPU, build=build).stop()
+        serve("-m", models.tiny, *SMALL, *words, build=build).stop()
     for flag in ADVISED:
         assert dialect.has(flag) or f"{flag} ".encode() not in known, f"{flag} is held back"
 

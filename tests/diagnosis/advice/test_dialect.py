@@ -210,3 +210,39 @@ def test_ollamas_llama_server_inherits_variables(fix, words):
 def test_ollama_is_given_slots_only_for_a_model_that_it_gives_them_to(architecture, advised):
     dialect = dialect_of(Server(Launch("ollama"), model=Model(architecture=architecture)), 1)
     assert bool(wording.advise([Fix("", {"--parallel": 2})], dialect).env) == advised
+
+
+QUANTISED = {"--cache-type-k": "q8_0", "--cache-type-v": "q8_0"}
+LARGE_BATCH = {"--ubatch-size": 4096, "--batch-size": 4096}
+NONE = "no setting of this server changes it"
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags", "expected"),
+    [
+        ("lm-studio", {"--n-gpu-layers": 99, "--ctx-size": 8192},
+         "GPU Offload max, Context Length 8192"),
+        ("lm-studio", LARGE_BATCH, "Evaluation Batch Size 4096"),
+        ("lm-studio", {"--cache-ram": 512}, NONE),
+        ("ik-llama.cpp", {"--fit-target": 256, "--ctx-size": 8192}, "--fit-margin 256 -c 8192"),
+        ("ik-llama.cpp", {"--split-mode": "tensor"}, "-sm graph"),
+        ("ik-llama.cpp", {"--spec-type": "draft-mtp"}, "--spec-type mtp"),
+        ("ik-llama.cpp", {"--load-mode": "mmap+mlock"}, "--mlock"),
+        *(("ik-llama.cpp", {flag: ""}, NONE) for flag in ("--kv-unified", "--swa-full")),
+        ("koboldcpp", QUANTISED | {"--flash-attn": "on"}, "--quantkv 1 --flashattention"),
+        ("koboldcpp", LARGE_BATCH, "--blasbatchsize 2048"),
+        ("koboldcpp", {"--n-gpu-layers": 20, "--tensor-split": "3,1"},
+         "--gpulayers 20 --tensor_split 3 1"),
+        ("koboldcpp", {"--parallel": 2}, NONE),
+        ("llama-cpp-python", {"--split-mode": "tensor"}, NONE),
+    ],
+)  # fmt: skip
+def test_the_other_servers_get_their_own_settings(kind, flags, expected):
+    assert settings(kind, flags) == expected
+
+
+def test_koboldcpps_attention_is_turned_on_by_removing_the_switch_that_turned_it_off():
+    launch = Launch("koboldcpp", flags={"--flash-attn": "off"})
+    assert (
+        advice_for([Fix("", {"--flash-attn": "on"})], launch).words == "remove --noflashattention"
+    )

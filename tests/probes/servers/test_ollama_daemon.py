@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from spilltop.probes.discovery.endpoint import Endpoint
 from spilltop.probes.polling.http import Reply
 from spilltop.probes.readings.api import Claim
 from spilltop.probes.readings.sample import Launch
@@ -21,6 +22,8 @@ def blob(letter):
 
 class Daemon:
     """Answers as Ollama does for models that are each named after their blob's letter."""
+
+    endpoint = Endpoint("172.17.0.2", 11434)
 
     def __init__(self, *letters):
         self.letters, self.asked = letters, []

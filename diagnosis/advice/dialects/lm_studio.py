@@ -1,0 +1,75 @@
+"""LM Studio's settings, by the names in a model's load settings."""
+
+from collections.abc import Sequence
+
+from spilltop.diagnosis.advice.dialects.neutral import Dialect, Spelling
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.llama_flags import Flags
+
+_NAMES = {
+    "--batch-size": "Evaluation Batch Size",
+    "--cache-type-k": "K Cache Quantization Type",
+    "--cache-type-v": "V Cache Quantization Type",
+    "--ctx-size": "Context Length",
+    "--flash-attn": "Flash Attention",
+    "--kv-offload": "Offload KV Cache to GPU Memory",
+    "--kv-unified": "Unified KV Cache",
+    "--model-draft": "Draft Model",
+    "--n-gpu-layers": "GPU Offload",
+    "--no-kv-offload": "Offload KV Cache to GPU Memory",
+    "--parallel": "Max Concurrent Predictions",
+    "--threads": "CPU Thread Pool Size",
+    "--threads-batch": "CPU Thread Pool Size",
+    "--top-k": "Top K Sampling",
+    "--ubatch-size": "Evaluation Batch Size",
+}
+_PHRASES = {"--load-mode": {"mmap+mlock": "Keep Model in Memory on"}}
+_ALL_LAYERS = 99
+
+
+class LmStudio(Dialect):
+    product = "LM Studio"
+    names = _NAMES
+    phrases = _PHRASES
+
+    def spell(self, flags: Flags) -> Spelling:
+        if "--ubatch-size" in flags:  # it has one batch size
+            flags = {name: value for name, value in flags.items() if name != "--batch-size"}
+        settings = dict.fromkeys(" ".join(self.setting(*pair)) for pair in flags.items())
+        return Spelling(options=tuple(", ".join(settings).split()))
+
+    def setting(self, flag: str, value: str) -> tuple[str, ...]:
+        if flag == "--n-gpu-layers" and int(value) >= _ALL_LAYERS:
+            value = "max"
+        return super().setting(flag, value or "on")
+
+    def where_to_set(self, spellings: Sequence[Spelling]) -> list[str]:
+        places = []
+        if any(spelling.options for spelling in spellings):
+            places.append("in the model's settings in LM Studio; then reload it")
+        if any(spelling.env for spelling in spellings):
+            places.append("variables go in the environment that LM Studio starts in")
+        return places
+
+    def rebuild(self, cmake_option: str) -> Fix:
+        return Fix(
+            "select LM Studio's newest runtime that suits this machine, from",
+            command="lms runtime ls",
+        )
+
+    def gpu_build(self, cmake_option: str) -> Fix:
+        return Fix(
+            "select a CUDA, ROCm or Vulkan runtime in LM Studio, from", command="lms runtime ls"
+        )
+
+    def find_gpu(self) -> tuple[Fix, ...]:
+        return (Fix("see that the GPU is on in LM Studio's hardware settings, then reload"),)
+
+    def keep_on_one_gpu(self, fix: Fix) -> Fix:
+        return Fix("turn the other GPUs off in LM Studio's hardware settings, then reload")
+
+    def keep_loaded(self) -> Fix:
+        return Fix("raise its idle TTL, or load it with", command="lms load")
+
+
+DIALECT = LmStudio

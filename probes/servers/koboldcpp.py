@@ -1,0 +1,176 @@
+"""KoboldCpp: a Python script around llama.cpp, or that script packed as one program.
+
+It tells whether it works, how many wait, and the figures of its last request, but not its phase.
+"""
+
+import re
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+import psutil
+from msgspec import Meta, Struct
+
+from spilltop.probes.polling.http import Http
+from spilltop.probes.readings.api import ApiState, Props, Slot, Totals
+from spilltop.probes.readings.sample import Launch
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.servers.base import Candidate, Client, Count, ServerKind, Work, options_in
+from spilltop.probes.servers.llama_flags import parse_flags
+from spilltop.probes.servers.settings_files import read_as_started
+
+_PROGRAM = re.compile(r"koboldcpp[\w.-]*", re.IGNORECASE)
+_NO_SERVER = {"-h", "--help", "--version", "--analyze", "--benchmark", "--cli", "--unpack"}
+# llama-server's flag, then KoboldCpp's names for it.
+_WITH_VALUE = {
+    "--model": "model m model_param",
+    "--host": "host",
+    "--port": "port",
+    "--ssl-cert-file": "ssl",
+    "--mmproj": "mmproj",
+    "--ctx-size": "contextsize ctx-size c",
+    "--ubatch-size": "batchsize blasbatchsize batch-size b",
+    "--threads": "threads t",
+    "--threads-batch": "blasthreads batchthreads threadsbatch threads-batch",
+    "--n-gpu-layers": "gpulayers gpu-layers n-gpu-layers ngl",
+    "--n-cpu-moe": "moecpu n-cpu-moe ncmoe",
+    "--override-tensor": "overridetensors override-tensor ot",
+    "--tensor-split": "tensor_split tensorsplit tensor-split ts",
+    "--split-mode": "splitmode split-mode sm",
+    "--main-gpu": "maingpu main-gpu mg",
+    "--cache-type-k": "quantkv",
+    "--cache-type-v": "quantkv",
+    "--fit-target": "autofitpadding",
+    "--model-draft": "draftmodel model-draft md",
+    "--spec-draft-n-max": "draftamount draft-max draft-n",
+}
+_SWITCHES = {
+    "--flash-attn=on": "flashattention",
+    "--flash-attn=off": "noflashattention no-flash-attn nofa",
+    "--no-kv-offload": "lowvram no-kv-offload nkvo",
+    "--no-mmproj-offload": "mmprojcpu no-mmproj-offload",
+    "--mlock": "usemlock mlock",
+    "--device=none": "usecpu",
+}
+_CACHE_TYPES = {"0": "f16", "1": "q8_0", "2": "q4_0", "3": "bf16"}
+
+
+class _Version(Struct):
+    version: str
+
+
+class _Context(Struct):
+    value: Count
+
+
+class _Perf(Struct):
+    idle: Count
+    queue: Count = 0
+    last_token_count: Count = 0
+    last_eval: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
+    """Milliseconds a token."""
+
+
+class KoboldClient(Client):
+    """It is shown as one slot. Its requests have no number, so they are counted here."""
+
+    def __init__(self, http: Http, launch: Launch) -> None:
+        super().__init__(http, launch)
+        self._slot = Slot(0, task=0)
+        self._last: tuple[int, float] | None = None
+        self._decoded, self._decode_s = 0, 0.0
+
+    @property
+    def worth_polling(self) -> bool:
+        return True
+
+    def describe(self) -> tuple[ApiState, Props]:
+        """It listens only once it has loaded. These routes, like the poll's, need no password."""
+        version = self.http.get("/api/extra/version").json(_Version).version
+        context = self.http.get("/api/extra/true_max_context_length").json(_Context).value
+        return "ready", Props(version, slots=1, slot_context_tokens=context)
+
+    def poll(self) -> Work:
+        perf = self.http.get("/api/extra/perf").json(_Perf)
+        before, self._last = self._last, (perf.last_token_count, perf.last_eval)
+        slot, task = self._slot, self._slot.task or 0
+        if before is not None and before != self._last:  # one has ended; the next shows next time
+            self._decoded += perf.last_token_count
+            self._decode_s += perf.last_token_count * perf.last_eval / 1000
+            slot = Slot(0, task=task + (not slot.busy), decoded_tokens=perf.last_token_count)
+        elif slot.busy != (not perf.idle):
+            slot = Slot(0, busy=not perf.idle, task=task + (not perf.idle))
+        self._slot = slot
+        totals = Totals(
+            decoded_tokens=self._decoded,
+            decode_s=self._decode_s,
+            running=int(not perf.idle),
+            waiting=max(perf.queue, 0),
+        )
+        return Work((slot,), totals)
+
+    def statuses(self) -> tuple[SourceStatus, ...]:
+        detail = "gives the queue, and a speed as each request ends; the phase is inferred"
+        return (SourceStatus("/api/extra/perf", "ok", detail, pid=self.launch.pid),)
+
+
+def _arguments(candidate: Candidate) -> list[str] | None:
+    name, *arguments = candidate.python_command or [candidate.program, *candidate.argv[1:]]
+    return arguments if _PROGRAM.fullmatch(name) and _NO_SERVER.isdisjoint(arguments) else None
+
+
+def _only_starts_it(candidate: Candidate) -> bool:
+    """The packed program unpacks itself and runs again as a child, as does --admin."""
+    with suppress(psutil.Error):
+        process = psutil.Process(candidate.pid)
+        return any(child.cmdline() == process.cmdline() for child in process.children())
+    return False
+
+
+def _flags(candidate: Candidate) -> dict[str, str]:
+    settings = _settings(candidate)
+    flags = {
+        flag: ",".join(settings[name]) if flag == "--tensor-split" else settings[name][0]
+        for flag, names in _WITH_VALUE.items()
+        for name in names.split()
+        if settings.get(name)
+    }
+    if cache_type := _CACHE_TYPES.get(flags.get("--cache-type-k", "")):
+        flags["--cache-type-k"] = flags["--cache-type-v"] = cache_type
+    if "--ubatch-size" in flags:
+        flags["--batch-size"] = flags["--ubatch-size"]
+    switches = [flag for flag, names in _SWITCHES.items() if settings.keys() & names.split()]
+    given = (f"{flag}={value}" for flag, value in flags.items() if not _is_unset(flag, value))
+    return parse_flags([*given, *switches], None)
+
+
+def _is_unset(flag: str, value: str) -> bool:
+    return value in ("", "-1") or (value == "0" and flag in ("--threads-batch", "--n-cpu-moe"))
+
+
+def _settings(candidate: Candidate) -> dict[str, list[str]]:
+    """Those of a .kcpps file, then of the command line. Its launcher's cannot be seen."""
+    options = options_in(_arguments(candidate) or ())
+    settings = {name.lstrip("-"): values for name, values in options.items()}
+    for name, value in zip(("model", "port"), settings.pop(""), strict=False):
+        settings["config" if value.endswith(".kcpps") else name] = [value]
+    saved: dict[str, object] = {}
+    for name in settings.get("config", ())[:1]:
+        with suppress(ValueError, RecursionError):
+            saved = msgspec.json.decode(read_as_started(candidate, name), type=dict[str, object])
+    return {
+        name: [str(item) for item in (value if isinstance(value, list) else [value])]
+        for name, value in saved.items()
+        if value is not None and value is not False and value != ""
+    } | settings
+
+
+KIND = ServerKind(
+    "koboldcpp",
+    lambda candidate: _arguments(candidate) is not None,
+    _flags,
+    KoboldClient,
+    answers=lambda http: b'"KoboldCpp"' in http.get("/api/extra/version").body,
+    default_ports=(5001,),
+    is_manager=_only_starts_it,
+)

@@ -1,0 +1,51 @@
+"""The requests that Ollama's daemon holds back. It lets through only one a slot."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+from spilltop.probes.readings.api import Totals
+from spilltop.probes.readings.sample import Launch
+from spilltop.probes.runtime.files import to_int
+from spilltop.probes.servers.base import options_in
+from spilltop.probes.servers.queue import Open, OpenRequests, queue_behind
+
+RUNNERS_REFRESH_S = 10.0
+
+
+class DaemonQueue:
+    def __init__(self, runner: Launch, daemon_port: int) -> None:
+        self._launch = runner
+        self._daemon = OpenRequests(daemon_port)
+        self._own = OpenRequests(_port(runner.flags.get("--port", "")))
+        self._others: dict[int, OpenRequests] = {}
+        self._listed_at = float("-inf")
+
+    def behind(self, running: int | None) -> Totals | None:
+        """`running` is None for a runner that does not say."""
+        if (requests := self._daemon.read()) is None:
+            return None
+        elsewhere = self._served_by_others() if sum(requests) > 1 else 0
+        if running is None:  # it may have sent the daemon its headers, and be silent in a prefill
+            at_least = 1 if requests.unanswered > elsewhere else 0
+            running = max(sum(self._own.read() or Open()), at_least)
+        return queue_behind(running, requests, elsewhere)
+
+    def _served_by_others(self) -> int:
+        if (now := time.monotonic()) - self._listed_at >= RUNNERS_REFRESH_S:
+            self._listed_at = now
+            with suppress(psutil.Error):
+                runners = psutil.Process(self._launch.manager_pid).children()
+                lines = (runner.cmdline() for runner in runners if runner.pid != self._launch.pid)
+                ports = (
+                    _port(port) for line in lines for port in options_in(line).get("--port", ())
+                )
+                self._others = {
+                    port: self._others.get(port) or OpenRequests(port) for port in ports
+                }
+        return sum(sum(other.read() or Open()) for other in self._others.values())
+
+
+def _port(text: str) -> int:
+    return (to_int(text) or 0) & 0xFFFF
