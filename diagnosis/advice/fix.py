@@ -22,6 +22,8 @@ class Fix:
     It is advised even to a server that lacks the settings."""
     predicted_tokens_per_s: float | None = None
     """Of decode, afterwards."""
+    restores: bool = False
+    """The flags are the user's own earlier ones, so they may be any."""
 
     def applied_to(self, flags: Mapping[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in flags.items() if name not in self.remove}

@@ -54,7 +54,7 @@ def old_name(server: Server, flag: str) -> str:
 def for_build(fix: Fix, server: Server) -> Fix | None:
     """None if the build has no way to carry it out."""
     for flag, value in fix.flags.items():
-        if not is_advised(flag, str(value)):  # a warning that begins so fails the tests
+        if not (fix.restores or is_advised(flag, str(value))):  # this wording fails the tests
             warnings.warn(f"a fault in spilltop: {flag} {value} is not in ADVISED", stacklevel=1)
     values = (f"{flag} {value}" for flag, value in fix.flags.items())
     if any(lacks(server, setting) for setting in (*fix.flags, *values, *fix.env)):
@@ -99,7 +99,7 @@ def _respell(flags: _Flags, remove: list[str], server: Server) -> None:
             del flags[switch]
             remove += {f"--no-{switch[2:]}"} & given.keys()
     if "--load-mode" in flags and _predates(server, "--load-mode"):
-        switches = _LOAD_MODES[str(flags.pop("--load-mode"))]
+        switches = _LOAD_MODES.get(str(flags.pop("--load-mode")), ())
         flags |= dict.fromkeys(switches, "")
         remove += (name for name in _LOAD_MODES["mlock"] if name in given and name not in switches)
 

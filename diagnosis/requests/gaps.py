@@ -27,6 +27,6 @@ def request_gaps(server: Server, poll: Poll | None) -> dict[str, str]:
         gaps["draft_accepted_share"] = needs_log
     if all(slot.prefilled_tokens is None for slot in slots):
         gaps |= dict.fromkeys((*_COUNTS, "cache_miss"), needs_log)
-        if poll and poll.totals is None:
+        if poll and (poll.totals is None or poll.totals.waiting_is_bound):
             gaps |= dict.fromkeys(_TIMINGS, "needs --metrics, or the log")
     return gaps

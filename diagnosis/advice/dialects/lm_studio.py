@@ -39,7 +39,7 @@ class LmStudio(Dialect):
         return Spelling(options=tuple(", ".join(settings).split()))
 
     def setting(self, flag: str, value: str) -> tuple[str, ...]:
-        if flag == "--n-gpu-layers" and int(value) >= _ALL_LAYERS:
+        if flag == "--n-gpu-layers" and value.isdecimal() and int(value) >= _ALL_LAYERS:
             value = "max"
         return super().setting(flag, value or "on")
 

@@ -146,6 +146,7 @@ def _fixes(pairing: Pairing, now: Setup, dialect: Dialect) -> Iterator[Fix]:
         flags={name: before for name, before, _ in flags if before is not None},
         remove=tuple(name for name, before, _ in flags if before is None),
         env=env,
+        restores=True,
         predicted_tokens_per_s=predicted,
     )
     if flags or env:
