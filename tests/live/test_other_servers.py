@@ -19,6 +19,7 @@ from tests.support.programs import llama
 from tests.support.sysfs import write
 
 FAST = ("--interval", 0.2)
+STEADY = ("--interval", 1)  # in a shorter one, a single tick of CPU time looks like work
 LONG_BATCHES = ("-ngl", 99, "-t", 1, "-np", 1, "-c", 8192, "-b", 4096, "-ub", 4096, "--no-warmup")
 KEY = "made-up-at-each-load"
 
@@ -96,7 +97,7 @@ def test_the_requests_that_ollamas_daemon_holds_are_counted(watch, models, tmp_p
 def test_a_prefill_on_an_rpc_device_is_stalled_only_once_that_is_stopped(serve, watch, models):
     with rpc_device() as (device, address), ThreadPoolExecutor() as pool:
         server = serve("-m", models.dense, *LONG_BATCHES, "--rpc", address)
-        watcher = watch("--pid", server.pid, *FAST)
+        watcher = watch("--pid", server.pid, *STEADY)
         watcher.until_server(phase="idle")
         try:
             pool.submit(server.complete, 8000, 1)
@@ -117,7 +118,7 @@ def test_a_prefill_on_another_machine_shows_though_it_began_before_we_came(serve
         server = serve("-m", models.dense, *LONG_BATCHES, "--rpc", f"127.0.0.1:{far.port}")
         try:
             pool.submit(server.complete, 8000, 1)
-            assert_prefill_lasts(watch("--pid", server.pid, *FAST))
+            assert_prefill_lasts(watch("--pid", server.pid, *STEADY))
         finally:
             server.process.kill()
 
@@ -125,5 +126,5 @@ def test_a_prefill_on_another_machine_shows_though_it_began_before_we_came(serve
 def assert_prefill_lasts(watcher):
     watcher.until_server(phase="prefill")
     start = len(watcher.frames)
-    watcher.pass_frames(22)  # longer than a server may be still before it is called stalled
+    watcher.pass_frames(5)  # longer than a server may be still before it is called stalled
     assert {frame["servers"][0]["phase"] for frame in watcher.frames[start:]} == {"prefill"}
