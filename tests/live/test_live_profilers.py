@@ -221,8 +221,9 @@ def test_a_perf_that_dies_or_hangs_is_named_and_replaced(
     hits_until(profiler, lambda _: profiler.status().state == "ok")
 
 
-def cpu_s(process):
-    return sum(process.cpu_times()[:2])
+def runnable_s(process):
+    """On a CPU or waiting for one, which a spin shows in however busy the machine is."""
+    return sum(map(int, Path(f"/proc/{process.pid}/schedstat").read_text().split()[:2])) / 1e9
 
 
 def test_a_library_loaded_between_spells_gets_its_symbols(native, start, attach, monkeypatch):
@@ -267,9 +268,9 @@ def test_perf_does_not_spin_when_a_thread_of_a_real_server_exits(serve, models, 
     [record] = tools("record")
     with working(server, predict=16):
         wait_for(lambda: attached - {thread.id for thread in process.threads()}, "an exit")
-        began_at, began_cpu_s = time.monotonic(), cpu_s(record)
+        began_at, began_s = time.monotonic(), runnable_s(record)
         hits_until(profiler, lambda hits: hits and hits[-1].taken_at > began_at + 3)
-    assert cpu_s(record) - began_cpu_s < 0.25 * (time.monotonic() - began_at)
+    assert runnable_s(record) - began_s < 0.5 * (time.monotonic() - began_at)
 
 
 @pytest.mark.parametrize(
