@@ -31,8 +31,8 @@ _VRAM_SETTINGS = (
     "ubatch", "swa_full",
 )  # fmt: skip
 _USUAL_BITS_PER_WEIGHT = 4.9
-_USUAL_HOST = Host(Processor(logical_cpus=16, features=("avx2",)))
-_USUAL_GPU = Gpu(Card(0, "nvidia", "", bandwidth_bytes_per_s=450e9))
+USUAL_HOST = Host(Processor(logical_cpus=16, features=("avx2",)))
+USUAL_GPU = Gpu(Card(0, "nvidia", "", bandwidth_bytes_per_s=450e9))
 _USUAL_DEPTH_TOKENS = 2048
 
 
@@ -169,6 +169,6 @@ def setup_of(
 
 def usual_speed_up(split: Split, settings: Settings, after: Settings) -> float:
     """How many times faster decode gets on an ordinary desktop, for unknown hardware."""
-    setup = Setup(split, settings, _USUAL_HOST, (_USUAL_GPU,))
+    setup = Setup(split, settings, USUAL_HOST, (USUAL_GPU,))
     old, new = (each.budget(_USUAL_DEPTH_TOKENS) for each in (setup, setup.placed(after)))
     return 1 if isinstance(old, Missing) or isinstance(new, Missing) else old.seconds / new.seconds

@@ -26,6 +26,7 @@ from spilltop.probes.gpu import survey_once
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.system.cgroup import CgroupProbe
 from spilltop.probes.system.cores import read_cores
+from spilltop.probes.system.host import HostProbe
 from spilltop.tuning import results
 from spilltop.tuning.bench import Bench
 from spilltop.tuning.choice import Trial, choose
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     if not asked.context_tokens:
         wanted = max(MODEST_CONTEXT_TOKENS, args.prompt_tokens or 0)
         asked = with_context(asked, min(wanted, shape.trained_context_tokens or wanted))
-    machine = _machine(room)
+    machine = _machine(room, gpus)
     plan = make_plan(
         shape,
         asked,
@@ -132,7 +133,7 @@ def _room(vram: list[int] | None, bench: Bench, gpus: tuple[Gpu, ...]) -> tuple[
     return room_before_loading([free for _, free in devices]), ", ".join(names)
 
 
-def _machine(room: Room) -> Machine:
+def _machine(room: Room, gpus: tuple[Gpu, ...]) -> Machine:
     """What our own affinity and cgroup allow, as the benchmark inherits both."""
     cores, cgroup = read_cores(os.getpid()), CgroupProbe(os.getpid()).read()
     cpus = len(cores.allowed) if cores else os.cpu_count() or 1
@@ -141,7 +142,15 @@ def _machine(room: Room) -> Machine:
         cpus = min(cpus, max(int(cgroup.quota.cpus), 1))
     if cgroup and cgroup.memory:
         ram_bytes = min(ram_bytes, cgroup.memory.limit_bytes)
-    return Machine(room, ram_bytes, min(cores.performance, cpus) if cores else cpus, cpus)
+    cards = tuple(usable_gpus(gpus))
+    return Machine(
+        room,
+        ram_bytes,
+        cores=min(cores.performance, cpus) if cores else cpus,
+        cpus=cpus,
+        host=HostProbe().read(),
+        gpus=cards if len(cards) == len(room.gpu_bytes) else (),
+    )
 
 
 def _introduce(plan: Plan, target: str, budget_s: float) -> None:

@@ -11,8 +11,15 @@ from spilltop.diagnosis.memory.search import best_placement, fitted
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
 from spilltop.diagnosis.memory.shape import Shape
 from spilltop.diagnosis.memory.split import split_for
+from spilltop.diagnosis.speed.setup import USUAL_GPU, USUAL_HOST, Missing, Setup
+from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.system import Cores, Host
 from spilltop.tuning.choice import Candidate, Choice, Trial, Workload, choose
 
+LEAST_KEPT_DECODE = 0.6
+"""A batch that is expected to leave less of the decode speed is not worth a run."""
+LIKE_DECODE = 0.9
+"""A thread count that is expected to leave less is tried last."""
 RETREATS = 2
 RETREAT_SHARE = 0.05
 """Of the layers, moved off the GPU after a run that was out of memory."""
@@ -30,6 +37,18 @@ class Machine:
     cores: int
     """Physical cores that the benchmark may use."""
     cpus: int
+    host: Host = USUAL_HOST
+    gpus: tuple[Gpu, ...] = ()
+    """Where the driver shows none, an ordinary card stands in for each one in `room`."""
+
+    def decode_speed(self, shape: Shape, settings: Settings, threads: int, depth: int) -> float:
+        """As the token budget expects it. 1 for every setting, where that cannot tell."""
+        gpus = self.gpus or (USUAL_GPU,) * len(self.room.gpu_bytes)
+        cores = Cores((), self.cores, self.cores)
+        flags = {"--threads": str(threads)}
+        setup = Setup(split_for(shape, settings), settings, self.host, gpus, flags, cores)
+        budget = setup.budget(depth)
+        return 1 if isinstance(budget, Missing) else budget.tokens_per_s
 
 
 @dataclass(frozen=True)
@@ -65,6 +84,10 @@ def make_plan(
     ubatches, usual_prompt = _ubatches(shape, best)
     prompt = min(prompt_tokens or usual_prompt, asked.slot_context_tokens or usual_prompt)
     layouts = {_signature(shape, layout): layout for layout in (baseline, best)}
+
+    def decode_speed(layout: Settings, count: int = machine.cores) -> float:
+        return machine.decode_speed(shape, layout, count, depth=reply_tokens // 2)
+
     ram_bytes = max(machine.ram_bytes, needed_ram_bytes(shape, baseline))
     for ubatch in (size for size in ubatches if size <= prompt):
         sized = replace(asked, ubatch=ubatch, batch=max(asked.batch, ubatch))
@@ -73,19 +96,25 @@ def make_plan(
             pruned.append(f"-ub {ubatch}: its buffers leave no VRAM for the model")
         elif needed_ram_bytes(shape, layout) > ram_bytes:
             pruned.append(f"-ub {ubatch}: what it moves to the CPU does not fit in RAM")
+        elif (kept_speed := decode_speed(layout) / decode_speed(best)) < LEAST_KEPT_DECODE:
+            pruned.append(f"-ub {ubatch}: making room would cost {1 - kept_speed:.0%} of decode")
         else:
             layouts.setdefault(_signature(shape, layout), layout)
 
     counts = [threads or machine.cores]
     if _spills(shape, best):
         # Decode often peaks below the core count, as RAM is the limit, and prefill above it.
-        counts += [machine.cores, machine.cores // 2, machine.cpus, machine.cores * 3 // 4]
+        others = filter(
+            None, (machine.cores, machine.cores // 2, machine.cpus, machine.cores * 3 // 4)
+        )
+        fastest = decode_speed(best)
+        counts += sorted(others, key=lambda n: decode_speed(best, n) < LIKE_DECODE * fastest)
     return Plan(
         shape,
         Workload(prompt, reply_tokens),
         tuple(layouts.values()),
         tuple(pruned),
-        tuple(filter(None, dict.fromkeys(counts))),
+        tuple(dict.fromkeys(counts)),
     )
 
 

@@ -260,3 +260,17 @@ def test_any_output_gives_usable_speeds_or_a_failure(samples, junk):
 def test_devices_with_no_memory_are_not_gpus():
     listing = "  CUDA0: A (b) (24576 MiB, 23000 MiB free)\n  BLAS: MKL (0 MiB, 0 MiB free)\n"
     assert parse_devices(listing) == [("A (b)", 23000 * MIB)]
+
+
+def test_a_batch_whose_buffers_would_push_layers_off_the_gpu_is_not_worth_a_run():
+    """An 8B model just fits 8 GiB. Each layer on the CPU takes some ten times as long."""
+    plan = plan_for(LLAMA_8B, (7.5,))
+    assert any("of decode" in reason for reason in plan.pruned)
+    assert plan.layouts[0].ubatch == 512
+
+
+def test_threads_too_few_for_the_ram_are_tried_last():
+    asked = settings_from({"--ctx-size": "4096"})
+    machine = Machine(room_before_loading([]), 96 * GIB, cores=4, cpus=8)
+    plan = make_plan(shape_of(LLAMA_8B.reading()), asked, machine, reply_tokens=128)
+    assert plan.threads.index(8) < plan.threads.index(2)
