@@ -36,7 +36,9 @@ class Rig:
     def pane(self, command: Sequence[object]) -> Iterator[Pane]:
         own = Path(tempfile.mkdtemp(dir=self.folder))
         # No monitor is to read the user's settings, or leave its log among them.
-        homes = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME"), str(own))
+        homes = dict.fromkeys(
+            ("HOME", "XDG_CONFIG_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME"), str(own)
+        )
         with closing(Pane(own, command, (120, 40), self._nvml.env | homes)) as pane:
             yield pane
 

@@ -29,11 +29,11 @@ def belongs_to_another_user(pid: int) -> bool:
 
 
 def _without_secrets(arguments: Sequence[str]) -> Iterator[str]:
-    """`--record` goes too: its file exists by now, and would be refused."""
+    """`--record` goes too, as its file exists by now, and `--on-finding` must not run as root."""
     remaining = iter(arguments)
     for argument in remaining:
         option, equals, value = argument.partition("=")
-        if option not in ("--api-key", "--record", "--url"):
+        if option not in ("--api-key", "--on-finding", "--record", "--url"):
             yield argument
             continue
         value = value if equals else next(remaining, "")

@@ -21,6 +21,7 @@ def test_the_root_command_works_with_no_path_and_from_any_folder(monkeypatch):
         ("watch --api-key secret --pid 7", "watch --pid 7"),
         ("--api-key=secret --log 'a b; c'", "--log 'a b; c'"),
         ("--url http://me:secret@rig:8080/v1?key=secret", "--url http://rig:8080/v1"),
+        ("--on-finding 'curl hook/secret' --notify", "--notify"),
         ("--url=rig:8080 --record run.gz", "--url rig:8080"),
     ],
 )
