@@ -189,7 +189,10 @@ def _from_claim(
 
 
 def _from_vram(vram_bytes: int, inputs: PlacementInputs, splits: list[Split]) -> Split:
-    fullest = budget_of(splits[0], inputs.settings).vram
+    certain = replace(inputs.settings, moe_cache_bytes=0)  # It needs experts that are not repacked.
+    if not drafts_with_own_blocks(splits[0].shape, certain):
+        certain = replace(certain, drafting=None)
+    fullest = budget_of(splits[0], certain).vram
     # Only what is exact can prove that something is missing. An estimate must raise no alarm.
     if vram_bytes >= fullest.weight_bytes + (fullest.kv_bytes if splits[0].shape.known else 0):
         return splits[0]
@@ -216,11 +219,16 @@ def _without_header(inputs: PlacementInputs) -> Placement | None:
         layers = load.offloaded_layers if logged else 0
         in_ram = sum(b.size_bytes for b in load.buffers if b.kind == "weights") - logged
         # What is in RAM includes the lookup tables, and only the header gives their size.
-        whole = layers == load.total_layers and in_ram < logged
+        whole = (
+            layers == load.total_layers and in_ram < logged and not inputs.settings.moves_tensors
+        )
         cpu_bytes = 0 if whole else in_ram
         return Placement(layers, load.total_layers, cpu_bytes, "log", not whole, logged)
-    if logs_tensor_split(load):
-        cpu = 0 if load.offloaded_layers == load.total_layers else None
+    # A log that was cut may have the count alone, which builds with no GPU give too.
+    only_counted = load.offloaded_layers is not None and claim is None and not inputs.no_gpu
+    if logs_tensor_split(load) or only_counted:
+        whole = load.offloaded_layers == load.total_layers and not inputs.settings.moves_tensors
+        cpu = 0 if whole else None
         return Placement(load.offloaded_layers, load.total_layers, cpu, "log", estimate=True)
     if inputs.no_gpu:
         return Placement(0, None, None, "devices", gpu_weight_bytes=0)

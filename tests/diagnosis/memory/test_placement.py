@@ -122,3 +122,24 @@ def test_under_ollama_a_larger_batch_leaves_the_experts_to_the_runner():
     changed = search.flags_for(footprint.split.shape, footprint.settings, after)
     assert "--ubatch-size" in changed
     assert changed.keys() <= {"--ubatch-size", "--batch-size"}
+
+
+def test_with_no_header_gigabytes_in_ram_are_offload_only_if_a_flag_moved_them():
+    def cpu_bytes(line):
+        setup = logging(rig(b.QWEN3_30B_A3B, line).with_server(model=None), CUDA0=10 * GIB)
+        load = setup.server.load
+        buffers = (*load.buffers, Buffer("weights", "CPU_Mapped", 4 * GIB, False))
+        log = Log(replace_fields(load, buffers=buffers))
+        return setup.with_server(log=log).footprint.placement.cpu_weight_bytes
+
+    assert (cpu_bytes(""), cpu_bytes("--n-cpu-moe 10")) == (0, 4 * GIB)
+
+
+def test_a_log_cut_before_its_buffers_still_gives_the_layers():
+    log = Log(Load(offloaded_layers=20, total_layers=41))
+    placement = rig(b.QWEN3_14B, "").with_server(model=None, log=log).footprint.placement
+    assert (placement.gpu_layers, placement.cpu_weight_bytes, placement.estimate) == (
+        20,
+        None,
+        True,
+    )
