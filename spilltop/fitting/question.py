@@ -1,7 +1,6 @@
 """Reads `fit`'s arguments: its own options, llama-server's flags, or a whole server command."""
 
 import argparse
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from spilltop.diagnosis.memory.shape import Shape
 from spilltop.errors import UsageError
 from spilltop.fitting.pasted import read_command
 from spilltop.model_options import CACHE_TYPE, COUNT, LAYERS
+from spilltop.tuning.bench import server_program
 
 USAGE = """%(prog)s MODEL [options]
        %(prog)s [options] llama-server -m MODEL ...  (or llama serve, in quotes or not)"""
@@ -88,7 +88,7 @@ def read_question(parser: argparse.ArgumentParser, words: Sequence[str]) -> Ques
         shape=shape,
         settings=settings,
         flags=flags,
-        program=command.program or _installed_program(),
+        program=command.program or tuple(server_program()),
         ignored=tuple(dict.fromkeys(command.ignored)),
         projector_bytes=_file_bytes(flags["--mmproj"]) if "--mmproj" in flags else 0,
         vram=args.vram,
@@ -101,11 +101,6 @@ def _check(shape: Shape, settings: Settings) -> None:
         raise UsageError("llama.cpp needs flash attention for a quantised V cache: drop -fa off")
     if settings.drafting and not settings.drafting.has_model and not shape.mtp_layers:
         raise UsageError("this model has no MTP blocks: drop --spec-type draft-mtp, or add -md")
-
-
-def _installed_program() -> tuple[str, ...]:
-    only_single = shutil.which("llama") and not shutil.which("llama-server")
-    return ("llama", "serve") if only_single else ("llama-server",)
 
 
 def _file_bytes(path: str) -> int:
