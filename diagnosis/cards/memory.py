@@ -16,7 +16,9 @@ BandwidthSource = Literal["driver", "table", "ram-published", "ram-measured"]
 _NARROWEST_HBM_BITS = 1024  # one stack; the widest GDDR bus has 512
 _FASTEST_GDDR_BYTES_PER_S = 1.9e12
 _WIDE_BUS_BITS, _FAST_INTEGRATED_BYTES_PER_S = 256, 200e9
-_STRIX_HALO, _STRIX_HALO_GFX = re.compile(r"Strix Halo|Ryzen AI Max", re.IGNORECASE), 110501
+_STRIX_HALO = re.compile(r"Strix Halo|Ryzen AI Max|gfx1151", re.IGNORECASE)
+_STRIX_HALO_ID, _STRIX_HALO_GFX = "1002:1586", 110501
+_CHIP = re.compile(r"^.*\[|^[^/]*?(?=\b(?:Radeon|Arc|GeForce)\b)")  # lspci names it first
 _VENDOR_IDS = {"nvidia": "10de", "amd": "1002", "intel": "8086"}
 _NAMED_BY_ID = re.compile(r"\w+ GPU ([0-9a-f]{4})")  # a card that pci.ids did not list
 
@@ -47,17 +49,20 @@ def card_memory(
 
 def is_fast_integrated(card: Card) -> bool:
     """A laptop's integrated GPU shares the CPU's narrow bus, and decodes no faster than it."""
-    wide = (card.memory_bus_bits or 0) >= _WIDE_BUS_BITS or card.gfx_target == _STRIX_HALO_GFX
+    wide = (card.memory_bus_bits or 0) >= _WIDE_BUS_BITS
     fast = (card_memory(card).bytes_per_s or 0) >= _FAST_INTEGRATED_BYTES_PER_S
-    return wide or fast or card.vendor == "nvidia" or bool(_STRIX_HALO.search(card.name))
+    return wide or fast or card.vendor == "nvidia"
 
 
 def _model(card: Card, vram_bytes: int | None) -> Model | None:
     by_id = _NAMED_BY_ID.fullmatch(card.name)
     pci_id = f"{_VENDOR_IDS[card.vendor]}:{by_id[1]}" if by_id else card.pci_id
+    if card.gfx_target == _STRIX_HALO_GFX or _STRIX_HALO.search(card.name):
+        pci_id = _STRIX_HALO_ID
     # A list of models under one id is only as new as the machine's pci.ids.
     listed = PCI_IDS.get(pci_id or "", "")
-    names = (f"{listed}/{card.name}",) if "/" in card.name else (card.name, listed)
+    name = _CHIP.sub("", card.name)
+    names = (f"{listed}/{name}",) if "/" in name else (name, listed)
     mhz = card.max_mem_clock_mhz if card.vendor == "amd" else None
     return next(filter(None, (find_model(name, vram_bytes, mhz) for name in names)), None)
 

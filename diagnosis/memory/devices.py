@@ -39,7 +39,19 @@ class Holding:
 
     @property
     def at_most_bytes(self) -> int | None:
-        return self.gpu.vram_used_bytes if self.held_bytes is None else self.held_bytes
+        if self.held_bytes is not None:
+            return self.held_bytes
+        return self.gpu.vram_used_bytes if _measures_its_memory(self.gpu) else None
+
+    @property
+    def evicted_bytes(self) -> int:
+        return (self.process and self.process.evicted_bytes) or 0
+
+    @property
+    def borrowed_bytes(self) -> int | None:
+        """System RAM that a discrete card maps (GTT), for the server or else for anyone."""
+        own = self.process.spilled_bytes if self.process else None
+        return None if self.gpu.card.unified else self.gpu.spilled_bytes if own is None else own
 
 
 def holdings_of(server: Server, gpus: Sequence[Gpu], *, proven: bool) -> tuple[Holding, ...]:
@@ -55,7 +67,11 @@ def holdings_of(server: Server, gpus: Sequence[Gpu], *, proven: bool) -> tuple[H
     has_workers = not server.launch.traits.runs_gguf
     if not proven and not has_workers and _opened_no_device(server):
         return ()
-    suspects = [gpu for gpu in gpus if _has_unknown_user(gpu)]
+    suspects = [gpu for gpu in gpus if _has_unknown_user(gpu, server)]
+    # Beside a card that holds a model, one that holds a desktop is not the server's.
+    suspects = [g for g in suspects if (g.vram_used_bytes or GIB) >= IDLE_CARD_BYTES] or suspects
+    if not suspects or all(_is_small(gpu) for gpu in suspects):
+        suspects = _unmeasured(server, gpus, proven=proven) or suspects
     if not suspects and (proven or server.launch.traits.fills_gpu):
         suspects = [gpu for gpu in gpus if (gpu.vram_used_bytes or 0) >= IDLE_CARD_BYTES]
     return tuple(Holding(gpu, None) for gpu in suspects)
@@ -65,7 +81,13 @@ def uses_no_gpu(server: Server, gpus: Sequence[Gpu], holdings: Sequence[Holding]
     """Whether that is certain, as far as the process and the drivers show."""
     if holdings or server.launch.pid is None or "--rpc" in server.launch.flags:
         return False
-    return _opened_no_device(server) or bool(gpus)
+    unseen = (gpu for gpu in _preferred(gpus) if hides_its_users(gpu))
+    return _opened_no_device(server) or (bool(gpus) and all(map(_measures_its_memory, unseen)))
+
+
+def hides_its_users(gpu: Gpu) -> bool:
+    """An NVIDIA card cannot suspend with a model on it. A Radeon can."""
+    return gpu.processes is None and (gpu.state, gpu.card.vendor) != ("suspended", "nvidia")
 
 
 def names_unseen_device(server: Server) -> bool:
@@ -104,12 +126,51 @@ def _opened_no_device(server: Server) -> bool:
     return bool(server.image and server.image.devices == () and not names_unseen_device(server))
 
 
-def _has_unknown_user(gpu: Gpu) -> bool:
+def _measures_its_memory(gpu: Gpu) -> bool:
+    """An integrated Intel GPU gives the whole system's, and a sleeping card has emptied its own."""
+    if gpu.card.unified and gpu.card.vendor == "intel":
+        return False
+    return gpu.vram_used_bytes is not None and gpu.state != "suspended"
+
+
+def _is_small(gpu: Gpu) -> bool:
+    return (gpu.vram_used_bytes or GIB) < IDLE_CARD_BYTES
+
+
+def _preferred(gpus: Sequence[Gpu]) -> Sequence[Gpu]:
+    """llama.cpp takes an integrated GPU only if it sees no discrete one."""
+    return [gpu for gpu in gpus if not gpu.card.unified] or gpus
+
+
+def _unmeasured(server: Server, gpus: Sequence[Gpu], *, proven: bool) -> list[Gpu]:
+    """Cards that show nothing of their users, given some other sign that the server has a GPU."""
+    blind = [gpu for gpu in gpus if hides_its_users(gpu) and not _measures_its_memory(gpu)]
+    claim, preferred = server.props.claim, _preferred(gpus)
+    opened = bool(server.image and server.image.devices)
+    likely = [gpu for gpu in blind if gpu in preferred]
+    if proven:
+        return likely or blind
+    if opened or (claim and claim.vram_bytes):
+        return likely
+    return [gpu for gpu in likely if gpu.state == "suspended" and not claim]
+
+
+def _least_held_bytes(server: Server) -> int:
+    claim, model = server.props.claim, server.model
+    weights = sum(tensor.size_bytes for tensor in model.tensors) if model and not claim else 0
+    return max(((claim and claim.vram_bytes) or weights) // 2, IDLE_CARD_BYTES)
+
+
+def _has_unknown_user(gpu: Gpu, server: Server) -> bool:
     """In a container or under WSL, the driver's pids are not ours, or it lists none."""
     if gpu.state == "suspended":
         return False
-    if gpu.processes is None:
+    if gpu.processes is None and gpu.card.vendor == "nvidia":
         return gpu.vram_used_bytes is None or gpu.vram_used_bytes >= DRIVER_BYTES
+    if gpu.processes is None:
+        # An integrated GPU usually draws the desktop, so only a model's worth counts.
+        least = _least_held_bytes(server) if gpu.card.unified else DRIVER_BYTES
+        return _measures_its_memory(gpu) and (gpu.vram_used_bytes or 0) >= least
     if any(p.name is None and (p.vram_bytes or GIB) >= DRIVER_BYTES for p in gpu.processes):
         return True
     if gpu.card.unified:  # Its used memory is the whole system's.

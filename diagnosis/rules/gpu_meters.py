@@ -12,9 +12,11 @@ from spilltop.diagnosis.rules.case import Case
 from spilltop.probes.readings.gpu import Card, Gpu
 
 UNHINDERED_SM_PERCENT = 80  # Beside GPUs this busy, a faster CPU has little to add.
+COMPUTING_CPUS = 2.5  # Feeding a GPU takes one.
 STREAM_LINK_SHARE = 0.4  # Real copies reach about 80% of a link.
 STREAM_RX_PER_TX = 2  # Weights go one way. GPUs that share a layer talk in both.
 IDLE_CLOCK_SHARE = 0.35  # Of the top clock, which a healthy card under load misses by 10 to 30%.
+IDLE_MEMORY_CLOCK_SHARE = 0.5  # Under load, memory runs at its top level or the next.
 IDLE_CLOCK_MHZ = 500  # A dmon log has no top clocks.
 
 _LAPTOP = re.compile(r"Laptop|Mobile|Max-Q Design|\bMX ?\d")
@@ -64,7 +66,9 @@ class Meters:
     @property
     def at_idle_clocks(self) -> bool:
         clock, top = self.median(lambda gpu: gpu.mem_clock_mhz or None), self.card.max_mem_clock_mhz
-        if clock and (clock < IDLE_CLOCK_SHARE * top if top else clock in IDLE_MEMORY_CLOCKS_MHZ):
+        if clock and (
+            clock < IDLE_MEMORY_CLOCK_SHARE * top if top else clock in IDLE_MEMORY_CLOCKS_MHZ
+        ):
             return True
         return self.clock_under(IDLE_CLOCK_SHARE, IDLE_CLOCK_MHZ)
 
@@ -74,11 +78,20 @@ class Meters:
 
     def is_streamed_to(self, bytes_per_s: float) -> bool:
         """Whether this much flows in, or much of a narrower link, and little flows out."""
-        rx, link = self.rx, self.link_bytes_per_s
+        return self._carries(self.rx, bytes_per_s) and mean(self.rx) >= STREAM_RX_PER_TX * mean(
+            self.tx
+        )
+
+    def bus_is_busy(self, bytes_per_s: float) -> bool:
+        """In either direction."""
+        return self._carries(self.rx, bytes_per_s) or self._carries(self.tx, bytes_per_s)
+
+    def _carries(self, rates: list[float], bytes_per_s: float) -> bool:
+        link = self.link_bytes_per_s
         least = min(bytes_per_s, STREAM_LINK_SHARE * link) if link else bytes_per_s
         # One burst is a cache being restored.
-        lasting = sum(value >= least for value in rx) >= min(2, len(rx))
-        return lasting and mean(rx) >= max(least, STREAM_RX_PER_TX * mean(self.tx))
+        lasting = sum(value >= least for value in rates) >= min(2, len(rates))
+        return lasting and mean(rates) >= least
 
     def values(self, of: Callable[[Gpu], float | None]) -> list[float]:
         return [value for gpu in self.readings if (value := of(gpu)) is not None]

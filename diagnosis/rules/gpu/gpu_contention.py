@@ -31,17 +31,21 @@ def judge(case: Case) -> Answer:
                     *(f"{describe_process(p)}: sm {p.sm_percent:.0f}%" for p in competitors),
                 ),
                 (Fix(f"stop or pause {describe_process(worst)}, or move it to another GPU"),),
+                lost_time_share=min(_taken_percent(case, card) / 100, 1),
             )
     return CLEAR
 
 
 def is_contended(case: Case, card: Meters) -> bool:
-    taken = card.median(lambda gpu: sum(p.sm_percent or 0 for p in _competitors(case, gpu)))
-    return (taken or 0) >= COMPETITOR_SM_PERCENT
+    return _taken_percent(case, card) >= COMPETITOR_SM_PERCENT
+
+
+def _taken_percent(case: Case, card: Meters) -> float:
+    return card.median(lambda gpu: sum(p.sm_percent or 0 for p in _competitors(case, gpu))) or 0
 
 
 def _competitors(case: Case, gpu: Gpu) -> list[GpuProcess]:
     return [p for p in gpu.processes or () if p.sm_percent and p.pid != case.server.launch.pid]
 
 
-RULE = Rule("gpu-contention", "GPU SHARED", judge)
+RULE = Rule("gpu-contention", "GPU SHARED", judge, slows_decode=True)

@@ -43,4 +43,6 @@ def _fixes(case: Case, gpu: Gpu) -> tuple[Fix, ...]:
 
 
 # A monitor that shares the thrashing gets its readings late.
-RULE = Rule("gpu-lost", "GPU LOST", judge, symptom_of=("thrashing",), of_machine=True)
+RULE = Rule(
+    "gpu-lost", "GPU LOST", judge, symptom_of=("thrashing",), of_machine=True, slows_decode=True
+)

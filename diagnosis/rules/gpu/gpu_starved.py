@@ -1,5 +1,7 @@
 """The server works, but its GPUs mostly wait. The hot symbols say for what."""
 
+from collections.abc import Iterator
+
 from spilltop.diagnosis.activity.moment import ENOUGH_S
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.cpu import PhaseProfile
@@ -7,8 +9,15 @@ from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.rules import workload
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.rules.gpu.op_on_cpu import matching_types
-from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of, shares_layers, together
+from spilltop.diagnosis.rules.gpu.op_on_cpu import unseen_cache_type
+from spilltop.diagnosis.rules.gpu_meters import (
+    COMPUTING_CPUS,
+    load_of,
+    meters_of,
+    shares_layers,
+    together,
+)
+from spilltop.diagnosis.rules.leads import Lead, Odds, suspecting
 from spilltop.diagnosis.text import size
 
 # Of the GPUs together. Healthy decode has sm above 60%, unless the model is tiny.
@@ -20,10 +29,18 @@ SAMPLING_SHARE = 0.3
 WAITING_SHARE = 0.6
 TINY_MODEL_SM_PERCENT = 25  # Even the smallest keeps the fastest GPU this busy.
 TOKEN_OVERHEAD_S = 0.002  # Launching kernels and choosing a token take up to this, at best.
-COMPUTING_CPUS = 2.5  # Feeding a GPU takes one.
 DEFAULT_UBATCH = 512
 
+_SERIALISING = {
+    "CUDA_LAUNCH_BLOCKING": "the CPU waits for each kernel before it launches the next",
+    "GGML_CUDA_DISABLE_GRAPHS": "every kernel of a token is launched on its own",
+}
+
 _Cause = tuple[Severity, str, tuple[Fix, ...]]
+"""With no fixes, the cause is not known."""
+
+TOP_K = Fix("spares sorting the whole vocabulary, unless requests override it", {"--top-k": 40})
+FEWER_THREADS = Fix("is enough with every layer on the GPU", {"--threads": 1})
 
 
 def judge(case: Case) -> Answer:
@@ -49,7 +66,8 @@ def judge(case: Case) -> Answer:
         top = profile.hotspots[0]
         evidence += [profile.summary, f"the hottest symbol is {top.symbol} ({top.share:.0%})"]
     subject = "The GPU is" if len(cards) == 1 else "The GPUs are"
-    return Firing(severity, f"{subject} {100 - sm:.0f}% idle{why}", tuple(evidence), fixes)
+    firing = Firing(severity, f"{subject} {100 - sm:.0f}% idle{why}", tuple(evidence), fixes)
+    return firing if fixes else suspecting(firing, _leads(case))
 
 
 def _relies_on_gpus(case: Case) -> bool:
@@ -74,7 +92,7 @@ def _in_sampling(profile: PhaseProfile | None) -> _Cause | None:
     if any("grammar" in hotspot.symbol for hotspot in profile.hotspots[:3]):
         return "warning", why, (Fix("simplify the request's grammar or JSON schema, or drop it"),)
     fixes = (
-        Fix("spares sorting the whole vocabulary, unless requests override it", {"--top-k": 40}),
+        TOP_K,
         Fix("send top_k 40 in requests, and turn off penalties and DRY that you do not need"),
     )
     return "warning", why, fixes
@@ -111,24 +129,17 @@ def _has_tiny_batches(case: Case) -> bool:
 def _on_the_cpu(case: Case, profile: PhaseProfile | None) -> _Cause | None:
     """With every layer on the GPU, several busy CPUs are the fault."""
     settings = case.footprint.settings
-    cpus = case.evidence.work.median(lambda moment: moment.cpu.cpus_used) or 0
+    cpus = _cpus_used(case)
     if case.footprint.placement is None or not settings.kv_on_gpu:
         return None
     if workload.share_of(profile, "barrier") >= WAITING_SHARE:
-        fixes = (
-            Fix("is enough with every layer on the GPU", {"--threads": 1}),
-            Fix("use fewer threads"),
-        )
+        fixes = (FEWER_THREADS, Fix("use fewer threads"))
         return "warning", ", as CPU threads wait for each other", fixes
-    if cpus < COMPUTING_CPUS:
-        return None
-    hint = Fix("the GPU may lack a kernel that the CPU then computes; perf's hot symbols tell")
-    mixed = settings.cache_type_k != settings.cache_type_v
-    return (
-        "warning",
-        f", while {cpus:.0f} CPUs work",
-        (matching_types(case), hint) if mixed else (hint,),
-    )
+    return ("warning", f", while {cpus:.0f} CPUs work", ()) if cpus >= COMPUTING_CPUS else None
+
+
+def _cpus_used(case: Case) -> float:
+    return case.evidence.work.median(lambda moment: moment.cpu.cpus_used) or 0
 
 
 def _unexplained(case: Case) -> _Cause:
@@ -138,9 +149,45 @@ def _unexplained(case: Case) -> _Cause:
         flags: dict[str, str | int] = {"--ubatch-size": DEFAULT_UBATCH, "--batch-size": batch}
         fixes = (Fix("gives it more at a time", flags), Fix("raise the batch size"))
         return "warning", f", fed {settings.ubatch} tokens at a time", fixes
-    suspects = "" if case.footprint.placement else "layers left on the CPU, "
-    fix = Fix(f"look for {suspects}a grammar, top_k 0 or a busy CPU; hot symbols tell which")
-    return "warning", ": something else holds the work up", (fix,)
+    return "warning", ": something else holds the work up", ()
+
+
+def _leads(case: Case) -> Iterator[Lead]:
+    launch, cpus = case.server.launch, _cpus_used(case)
+    for name, effect in _SERIALISING.items():
+        if (launch.environment or {}).get(name, "0") != "0":
+            fix = Fix("lets the GPU run ahead", env={name: None})
+            yield Lead(Odds.SHOWN, f"{name} is set", effect, "sm rises without it", fix)
+    if case.footprint.placement is None:
+        why, check = "nothing shows where the weights are", "the log's `offloaded N/M layers`"
+        fix = Fix("look for layers left on the CPU, and make room for them")
+        yield Lead(Odds.COMMON, "layers are left on the CPU", why, check, fix)
+    if cpus >= COMPUTING_CPUS:
+        yield from unseen_cache_type(case)
+        why = f"{cpus:.1f} CPUs work, where feeding a GPU takes one"
+        check, fix = "the log's `graph splits` is far above 2", Fix("use a newer build")
+        yield Lead(Odds.COMMON, "the CPU computes what the GPU has no kernel for", why, check, fix)
+        check = "it is no slower with one thread"
+        yield Lead(Odds.COMMON, "spinning threads wait for each other", why, check, FEWER_THREADS)
+    if case.evidence.work.moments[-1].phase != "prefill":
+        top_k = launch.flags.get("--top-k", "")
+        unlimited = top_k == "0" or top_k.startswith("-")
+        yield Lead(
+            Odds.SHOWN if unlimited else Odds.COMMON,
+            "sampling on the CPU" if unlimited else "sampling or a grammar on the CPU",
+            f"--top-k {top_k[:4]} sorts the whole vocabulary for each token"
+            if unlimited
+            else "top_k 0, DRY, a JSON schema or tools go over the whole vocabulary on one CPU",
+            "a request with top_k 40 and no schema or tools is faster",
+            TOP_K if unlimited else Fix("try top_k 40 in requests, and no grammar or JSON schema"),
+        )
+    yield Lead(
+        Odds.POSSIBLE,
+        "a slow CPU core feeds the GPU",
+        "one thread launches every kernel",
+        "it is faster under the performance governor",
+        Fix("choose the performance power profile"),
+    )
 
 
 RULE = Rule(
@@ -149,6 +196,8 @@ RULE = Rule(
     judge,
     symptom_of=(
         "gpu-lost",
+        "vgpu-unlicensed",
+        "wrong-gpu",
         "thrashing",
         "cpu-fallback",
         "driver-spill",
@@ -161,4 +210,5 @@ RULE = Rule(
         "pcie-link",
         "small-batch",
     ),
+    slows_decode=True,
 )

@@ -1,22 +1,37 @@
 """A GPU at work runs below its clocks: heat, its power supply, a lowered limit or a lock."""
 
+import statistics
+from typing import NamedTuple
+
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Severity
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.rules.gpu_meters import IDLE_CLOCK_MHZ, Meters, load_of, meters_of
+from spilltop.diagnosis.rules.gpu_meters import (
+    IDLE_CLOCK_MHZ,
+    Meters,
+    load_of,
+    meters_of,
+    shares_layers,
+)
+from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.gpu import Throttle
 
 LOADED_SM_PERCENT = 10
 HOT_C = 87  # Used where the driver gives no reasons. Most cards have begun to slow down by now.
+NEAR_LIMIT_C = 5
 # Of the default limit. Down to three quarters, a cap costs a few percent.
 LOWERED_LIMIT_SHARE = 0.95
 LOW_LIMIT_SHARE = 0.75
-VERY_LOW_LIMIT_SHARE = 0.66  # A recent card keeps its clocks down to here.
 AT_LIMIT_SHARE = 0.95
+NEAR_LIMIT_SHARE = 0.5  # A card that takes turns meets its cap in bursts. An idle one only says so.
 # Of the top clock, which a healthy card under load misses by 10 to 30%.
 HALVED_CLOCK_SHARE = 0.5
-KEPT_CLOCK_SHARE = 0.75
+USUAL_CLOCK_SHARE = 0.87
+# Decode waits for memory, so a slower core costs only what it leaves the memory idle for.
+USUAL_MEM_PER_SM = 0.85
+FREE_CLOCK_LOSS = 0.24  # Beyond this, the core cannot keep any memory busy.
+CORE_BOUND_SHARE = 0.65  # Of the time, where nothing tells more: prefill too moves memory.
 STUCK_SM_PERCENT = 80  # Under a lighter load, low clocks are the card saving power.
 # A dmon log has no top clocks and no limits. Small server cards run this slowly by design.
 HALVED_CLOCK_MHZ = 1000
@@ -32,7 +47,11 @@ _SLOWDOWNS: dict[Throttle, tuple[str, tuple[Fix, ...]]] = {
     "hardware-slowdown": ("is slowed by its hardware, for heat or power", (POWER_SUPPLY, COOLING)),
 }
 
-_Fault = tuple[Severity, str, tuple[Fix, ...]]
+
+class _Fault(NamedTuple):
+    severity: Severity
+    what: str
+    fixes: tuple[Fix, ...]
 
 
 def judge(case: Case) -> Answer:
@@ -44,14 +63,40 @@ def judge(case: Case) -> Answer:
     if not cards:
         return CannotTell("the GPU's clocks, power and temperature are not reported")
     loaded = [card for card in cards if (sm := card.sm) is None or sm >= LOADED_SM_PERCENT]
-    held = [(_braked(card) or _capped(card), card) for card in loaded]
+    held = [(_braked(card) or _hot(card) or _capped(card), card) for card in loaded]
     faults = [(fault, card) for fault, card in held if fault]
     faults += _stuck(case, [card for fault, card in held if not fault])
     if not faults:
         return CLEAR
     (severity, what, fixes), card = max(faults, key=lambda pair: SEVERITY_RANK[pair[0][0]])
     evidence = tuple(f"{card}, {_describe(card)}" for _, card in faults)
-    return Firing(severity, f"{card.name} {what}", evidence, fixes)
+    # A card that says nothing of its throttling is warned of for the heat alone.
+    lost = None if _hot(card) else _lost_share(case, [card for _, card in faults])
+    if lost:
+        evidence += (f"the lower clocks cost about {lost:.0%} of the time",)
+    return Firing(severity, f"{card.name} {what}", evidence, fixes, lost_time_share=lost)
+
+
+def _lost_share(case: Case, slowed: list[Meters]) -> float | None:
+    """Against the clocks of a healthy card under load. None if they are not known."""
+    decoding, indices = case.evidence.decode.enough, {card.card.index for card in slowed}
+    cards = meters_of(case, case.evidence.decode) if decoding else slowed
+    losses = []
+    for card in (card for card in cards if card.card.index in indices):
+        core, top = card.median(lambda gpu: gpu.sm_clock_mhz), card.card.max_sm_clock_mhz
+        if not core or not top or not card.sm or card.at_idle_clocks:
+            return None
+        loss = max(1 - core / (USUAL_CLOCK_SHARE * top), 0)
+        if not _braked(card):  # A brake may hold back the memory too, which no meter shows.
+            loss = _in_decode(card, loss) if decoding else CORE_BOUND_SHARE * loss
+        losses.append(loss * card.sm / 100)
+    return max(losses) if shares_layers(case) else min(sum(losses), 1)
+
+
+def _in_decode(card: Meters, clock_loss: float) -> float:
+    idle = 1 - card.mem / card.sm / USUAL_MEM_PER_SM if card.mem and card.sm else 0
+    least = 1 - (1 - clock_loss) / (1 - FREE_CLOCK_LOSS)
+    return min(clock_loss, max(idle, least, 0))
 
 
 def _sensors(card: Meters) -> bool:
@@ -70,11 +115,22 @@ def _braked(card: Meters) -> _Fault | None:
     reason = next((reason for reason in _SLOWDOWNS if _lasts(card, reason)), None)
     if reason:
         halved = card.clock_under(HALVED_CLOCK_SHARE, IDLE_CLOCK_MHZ)
-        return "critical" if halved else "warning", *_SLOWDOWNS[reason]
-    temperature = card.median(lambda gpu: gpu.temperature_c) or 0
-    if temperature >= HOT_C and all(gpu.throttles is None for gpu in card.readings):
-        return "warning", f"runs at {temperature:.0f} °C, hot enough to slow down", (COOLING,)
+        return _Fault("critical" if halved else "warning", *_SLOWDOWNS[reason])
     return None
+
+
+def _hot(card: Meters) -> _Fault | None:
+    if any(gpu.throttles is not None for gpu in card.readings):
+        return None
+    if hottest := card.readings[-1].hottest:
+        spare = [t.limit_celsius - t.celsius for gpu in card.readings if (t := gpu.hottest)]
+        hot = statistics.median(spare) <= NEAR_LIMIT_C
+        limit = f"its {plain(hottest.sensor)[:12]} limit is {hottest.limit_celsius:.0f} °C"
+        what = f"runs at {hottest.celsius:.0f} °C, and {limit}"
+    else:
+        temperature = card.median(lambda gpu: gpu.temperature_c) or 0
+        hot, what = temperature >= HOT_C, f"runs at {temperature:.0f} °C, hot enough to slow down"
+    return _Fault("warning", what, (COOLING,)) if hot else None
 
 
 def _capped(card: Meters) -> _Fault | None:
@@ -82,18 +138,19 @@ def _capped(card: Meters) -> _Fault | None:
     limit, default = card.readings[-1].power_limit_w, card.card.default_power_limit_w
     if not _lasts(card, "power-cap") and not (limit and power >= AT_LIMIT_SHARE * limit):
         return None
+    if limit and 0 < power < NEAR_LIMIT_SHARE * limit:
+        return None
     if limit and default and limit < LOWERED_LIMIT_SHARE * default:
-        clock, top = card.median(lambda gpu: gpu.sm_clock_mhz), card.card.max_sm_clock_mhz
-        keeps_clock = clock and top and clock >= KEPT_CLOCK_SHARE * top
-        low = limit < (VERY_LOW_LIMIT_SHARE if keeps_clock else LOW_LIMIT_SHARE) * default
+        low = limit < LOW_LIMIT_SHARE * default
         what = f"is held to {limit:.0f} W of its default {default:.0f} W"
-        return "warning" if low else "info", what, (_restore_limit(card, default),)
+        return _Fault("warning" if low else "info", what, (_restore_limit(card, default),))
     if not card.clock_under(HALVED_CLOCK_SHARE, HALVED_CLOCK_MHZ):
         return None  # at full load, every card meets its cap
     maybe_lowered = default is None and power > SMALL_CARD_W
     fix = Fix("see `nvidia-smi -q -d POWER` for a higher limit, and set it with `-pl`")
     fixes = (fix,) if card.card.vendor == "nvidia" else (Fix("raise the limit, if it allows"),)
-    return "warning" if maybe_lowered else "info", "loses half its clock to its power limit", fixes
+    what = "loses half its clock to its power limit"
+    return _Fault("warning" if maybe_lowered else "info", what, fixes)
 
 
 def _restore_limit(card: Meters, watts: float) -> Fix:
@@ -112,7 +169,7 @@ def _stuck(case: Case, cards: list[Meters]) -> list[tuple[_Fault, Meters]]:
     ]
     if (load_of(case, slow).sm or 0) < STUCK_SM_PERCENT:
         return []
-    return [(("critical", "is busy, yet stays at idle clocks", _unlock(c)), c) for c in slow]
+    return [(_Fault("critical", "is busy, yet stays at idle clocks", _unlock(c)), c) for c in slow]
 
 
 def _unlock(card: Meters) -> tuple[Fix, ...]:
@@ -121,6 +178,9 @@ def _unlock(card: Meters) -> tuple[Fix, ...]:
     )
     if card.card.unified:  # A DGX Spark that has misjudged its supply stays so over a reboot.
         power = Fix("shut down, and unplug its power supply for a minute")
+    if card.card.vendor == "amd":
+        level = f"/sys/bus/pci/devices/{card.card.bus_id}/power_dpm_force_performance_level"
+        return (Fix("raise them:", command=f"echo high | sudo tee {level}"), power)
     if card.card.vendor != "nvidia":
         return (power,)
     command = f"sudo nvidia-smi -i {card.card.index}"
@@ -142,4 +202,10 @@ def _describe(card: Meters) -> str:
     return ", ".join(filter(None, (*figures, *reasons)))
 
 
-RULE = Rule("gpu-throttled", "THROTTLED", judge, symptom_of=("driver-spill",))
+RULE = Rule(
+    "gpu-throttled",
+    "THROTTLED",
+    judge,
+    symptom_of=("driver-spill", "vgpu-unlicensed"),
+    slows_decode=True,
+)

@@ -1,21 +1,25 @@
 """Every layer is on the GPU, yet the CPU computes: the back end silently lacks a kernel."""
 
+from collections.abc import Iterator
+
 from spilltop.diagnosis.activity.moment import Window
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.cpu import PhaseProfile
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.memory.room import MARGIN_BYTES
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES
+from spilltop.diagnosis.rules import gpu_meters
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
+from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, mean, meters_of
+from spilltop.diagnosis.rules.leads import Lead, Odds, suspecting
 from spilltop.diagnosis.rules.workload import (
     COMPUTING,
     FEWEST_SAMPLES,
     share_of,
     side_model_cpu_flags,
 )
-from spilltop.diagnosis.text import size
+from spilltop.diagnosis.text import size, throughput
 from spilltop.probes.readings.profile import NO_SYMBOL
 
 COMPUTING_SHARE = 0.2
@@ -24,6 +28,8 @@ COMPUTING_CPUS = 0.3  # Where the driver sleeps instead of spinning, a trifle is
 ARITHMETIC_SHARE = 0.1
 ATTENTION_SHARE = 0.05  # Its dot products look like the weights', so a little of it decides.
 COLLAPSED_SM_PERCENT = 25
+WAITING_SM_PERCENT = 60
+COPIED_OUT_BYTES_PER_S = 3e8  # Logits take less, unless hundreds of tokens are made a second.
 COMMON_CACHE_TYPES = ("f16", "q8_0", "q4_0")
 """Every back end's attention has these, when K and V match. Largest first."""
 
@@ -46,7 +52,83 @@ def judge(case: Case) -> Answer:
         window = case.evidence.work if phase == "unknown" else case.evidence.of(phase)
         if window.enough and _computes(profile, window):
             return _firing(case, profile, window, "" if phase == "unknown" else f"in {phase}, ")
-    return CLEAR if profiles else CannotTell("it takes samples from perf")
+    return CLEAR if profiles else _without_perf(case)
+
+
+def _without_perf(case: Case) -> Answer:
+    """Busy CPUs beside a waiting GPU, and a setting or traffic that says they are not spinning."""
+    evidence, settings = case.evidence, case.footprint.settings
+    phases = {"in decode, ": evidence.decode, "in prefill, ": evidence.prefill}
+    windows = {when: window for when, window in phases.items() if window.enough}
+    quantised = _has_quantised_cache(case)
+    answer: Answer = CLEAR
+    for when, window in (windows or {"": evidence.work}).items():
+        cards, cpus = meters_of(case, window), window.median(lambda moment: moment.cpu.cpus_used)
+        sm, copied = load_of(case, cards).sm, sum(mean(card.tx) for card in cards)
+        if sm is not None and sm >= WAITING_SM_PERCENT:
+            continue
+        answer = CannotTell("it takes samples from perf")
+        copies = copied >= COPIED_OUT_BYTES_PER_S and not gpu_meters.shares_layers(case)
+        if sm is None or (cpus or 0) < gpu_meters.COMPUTING_CPUS or not (quantised or copies):
+            continue
+        lines = [
+            f"{when}{cpus:.1f} CPUs work and the GPU's sm is {sm:.0f}%, with every layer on it"
+        ]
+        if copies:
+            lines.append(f"{throughput(copied)} is copied back from the GPU")
+        types = "/".join(dict.fromkeys((settings.cache_type_k, settings.cache_type_v)))
+        what = f"attention over the {types} cache" if quantised else "what the GPU cannot"
+        firing = Firing(_severity(sm), f"The CPU seems to compute {what}", tuple(lines), ())
+        return suspecting(firing, _leads(case, types))
+    return answer
+
+
+def _has_quantised_cache(case: Case) -> bool:
+    settings = case.footprint.settings
+    return {settings.cache_type_k, settings.cache_type_v} != {"f16"}
+
+
+def unseen_cache_type(case: Case) -> Iterator[Lead]:
+    """Ollama's own engine is told the type in a request, and not on its command line."""
+    launch = case.server.launch
+    if not case.traits.has_daemon or launch.is_llama_server or _has_quantised_cache(case):
+        return
+    value = (launch.environment or {}).get("OLLAMA_KV_CACHE_TYPE", "f16")
+    if launch.environment is None or value != "f16":
+        yield Lead(
+            Odds.COMMON if launch.environment is None else Odds.SHOWN,
+            "a quantised KV cache sends attention to the CPU",
+            "some models have GPU kernels only for an f16 cache",
+            "OLLAMA_KV_CACHE_TYPE is set, and it is faster without",
+            Fix("keeps attention on the GPU, if it is set", env={"OLLAMA_KV_CACHE_TYPE": None}),
+        )
+
+
+def _leads(case: Case, types: str) -> Iterator[Lead]:
+    settings, backend = case.footprint.settings, case.footprint.backend or "GPU"
+    check = "after the change, one CPU works and sm is over 60%"
+    if types not in COMMON_CACHE_TYPES:
+        why = f"many builds have kernels only for K and V both {', '.join(COMMON_CACHE_TYPES)}"
+        cause = f"no attention kernel for a {types} cache"
+        yield Lead(Odds.SHOWN, cause, why, check, matching_types(case))
+    if _has_quantised_cache(case):
+        flags: dict[str, str | int] = {"--cache-type-k": "f16", "--cache-type-v": "f16"}
+        cause = "no kernel for any quantised cache with this model"
+        why = "some sizes of head have one only for f16"
+        yield Lead(
+            Odds.COMMON, cause, why, check, Fix("has the most kernels, for more VRAM", flags)
+        )
+    yield from unseen_cache_type(case)
+    if not _has_quantised_cache(case) and settings.flash_attention:
+        cause, why = "no flash attention kernel for this model and GPU", "flash attention is on"
+        yield Lead(Odds.COMMON, cause, why, check, _attention_fixes(case)[0])
+    yield Lead(
+        Odds.POSSIBLE,
+        f"this {backend} back end lacks one of the model's operations",
+        "new architectures and rare quants get their CPU code first",
+        "the log's `graph splits` is far above 2",
+        Fix("use a newer build"),
+    )
 
 
 def _wholly_on_gpus(case: Case) -> bool:
@@ -141,4 +223,6 @@ def _matmul_fixes(case: Case) -> tuple[Fix, ...]:
     )
 
 
-RULE = Rule("op-on-cpu", "CPU OP", judge, symptom_of=("cpu-fallback", "partial-offload"))
+RULE = Rule(
+    "op-on-cpu", "CPU OP", judge, symptom_of=("cpu-fallback", "partial-offload"), slows_decode=True
+)

@@ -7,6 +7,7 @@ from spilltop.diagnosis.advice.memory import larger_batch
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.gpu.pcie_link import better_linked
 from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of
 from spilltop.diagnosis.rules.memory import driver_spill
 from spilltop.diagnosis.rules.workload import longest_prefill
@@ -45,9 +46,11 @@ def judge(case: Case) -> Answer:
         return CannotTell("PCIe traffic is not reported")
     card = max(cards, key=lambda card: mean(card.rx))
     streams = card.is_streamed_to(STREAM_BYTES_PER_S)
-    if not streams or not _waits(card) or (not phased and _may_spill(card)):
+    if not streams or not _waits(card) or (not phased and _may_spill(case, card)):
         return CLEAR
     severity, fixes = _advice(case)
+    if better_linked(case, card):  # pcie-link has the cure that costs nothing
+        severity = "info"
     subject = "Prefill" if phased else "The GPU"
     title = f"{subject} waits for weights crossing PCIe at {throughput(mean(card.rx))}"
     return Firing(severity, title, _evidence(case, card, phased), fixes)
@@ -60,15 +63,18 @@ def _waits(card: Meters) -> bool:
     return has_time and (card.mem or 0) < BUSY_MEM_PERCENT
 
 
-def _may_spill(card: Meters) -> bool:
+def _may_spill(case: Case, card: Meters) -> bool:
     """With no phase to go by, these meters are driver-spill's."""
-    sm, mem = card.sm or 0, card.mem or 0
+    sm, mem, placement = card.sm or 0, card.mem or 0, case.footprint.placement
+    if placement and placement.cpu_weight_bytes and placement.source != "vram":
+        return False
     return sm >= driver_spill.STALLED_SM_PERCENT and mem <= driver_spill.STALLED_MEM_PERCENT
 
 
 def _evidence(case: Case, card: Meters, phased: bool) -> tuple[str, ...]:
     rx, placement = mean(card.rx), case.footprint.placement
-    share = f", {rx / capacity:.0%} of the link" if (capacity := card.link_bytes_per_s) else ""
+    capacity, link = card.link_bytes_per_s, card.readings[-1].link
+    share = f", {rx / capacity:.0%} of the {link} link" if capacity and link else ""
     lines = [f"{card}, receiving {throughput(rx)} (peak {throughput(max(card.rx))}){share}"]
     if placement and placement.cpu_weight_bytes:
         weights, ubatch = size(placement.cpu_weight_bytes), case.footprint.settings.ubatch

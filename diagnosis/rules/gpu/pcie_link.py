@@ -15,8 +15,8 @@ from spilltop.diagnosis.rules.gpu_meters import (
     meters_of,
     shares_layers,
 )
-from spilltop.diagnosis.text import throughput
-from spilltop.probes.readings.gpu import Link
+from spilltop.diagnosis.text import GIB, throughput
+from spilltop.probes.readings.gpu import Card, Gpu, Link
 
 LOADED_SM_PERCENT = 10
 # Below this, a card may still drop to a slower generation to save power.
@@ -26,6 +26,7 @@ NARROW_BYTES_PER_S = 2e9
 NARROW_CROWDED_SHARE = 0.1
 CRIPPLED_SHARE = 1 / 16  # Of the card's own link.
 ORDINARY_SHARE = 0.45  # A runner with two x8 slots, or one a generation older, has no better.
+BETTER_LINK = 1.9
 # Within the window. A sound link has a few an hour.
 SOME_REPLAYS = 5
 MANY_REPLAYS = 100
@@ -55,7 +56,10 @@ def _narrow(case: Case, card: Meters) -> Firing | None:
     links = [gpu.link for gpu in card.readings if gpu.link]
     if own is None or not links:
         return None
-    slot, link = card.card.slot_link or own, max(links, key=_capacity)
+    link = max(links, key=_capacity)
+    slot = card.card.slot_link or own
+    if card.in_laptop:  # Its maker wires as many lanes as it likes.
+        slot = Link(slot.generation, link.width)
     traffic = max(mean(card.rx), mean(card.tx))
     crowded = traffic >= STREAM_LINK_SHARE * _capacity(link)
     if not crowded and (card.sm or 0) < LOADED_SM_PERCENT:
@@ -65,20 +69,30 @@ def _narrow(case: Case, card: Meters) -> Firing | None:
     below_slot = waking < _capacity(slot)
     if not 0 < waking < _capacity(own) or (card.in_laptop and not below_slot):
         return None
-    ordinary = not below_slot and waking >= ORDINARY_SHARE * _capacity(own)
+    # Lanes go missing by design too: a shared slot, a short riser, a port that overstates itself.
+    slowed = waking < _capacity(Link(slot.generation, link.width))
+    ordinary = not slowed and waking >= ORDINARY_SHARE * _capacity(own)
     severity: Severity = "info"
     if crowded and _capacity(link) <= CRIPPLED_SHARE * _capacity(own):
         severity = "critical"
-    elif (crowded and not ordinary) or _holds_up_others(case, link, traffic):
+    elif (crowded and (not ordinary or better_linked(case, card))) or _holds_up_others(
+        case, link, traffic
+    ):
         severity = "warning"
-    evidence = [f"{card}, on a link of {throughput(_capacity(link))}; its slot allows {slot}"]
+    evidence = [f"{card}, on a link of {throughput(_capacity(link))}"]
+    if card.card.slot_link and not below_slot:
+        evidence[0] += f"; its slot allows {slot}"
     if card.rx:
         share = traffic / _capacity(link)
         evidence.append(f"{throughput(traffic)} crosses it, {share:.0%} of that")
-    advice = RESEAT if below_slot else _better_slot(own, slot)
+    advice = _better_slot(own, slot)
+    if link.width < slot.width:
+        advice = f"move it if the board's manual gives that slot fewer lanes; if not, {RESEAT}"
+    elif below_slot:
+        advice = f"see that the firmware allows gen {slot.generation}; if so, {RESEAT}"
     if severity == "info" and not crowded:
         advice = f"it costs little but loading time; to mend it, {advice}"
-    workarounds = _workarounds(case, card, link) if severity != "info" or crowded else []
+    workarounds = _workarounds(case, card) if severity != "info" or crowded else []
     title = f"{card.name} is linked at {link}, but can do {own}"
     return Firing(severity, title, tuple(evidence), (*workarounds, Fix(advice)))
 
@@ -92,21 +106,38 @@ def _holds_up_others(case: Case, link: Link, traffic: float) -> bool:
     return len(case.gpus) > 1 and _capacity(link) < NARROW_BYTES_PER_S and chatty
 
 
-def _workarounds(case: Case, card: Meters, link: Link) -> list[Fix]:
+def _workarounds(case: Case, card: Meters) -> list[Fix]:
     """What spares the link without opening the machine."""
     if shares_layers(case):
         return [Fix("sends far less between the GPUs", {"--split-mode": "layer"})]
-    others = [gpu.card for gpu in case.gpus if gpu.card != card.card]
-    best = max(others, key=lambda other: _capacity(other.slot_link), default=None)
+    best = better_linked(case, card)
+    if best is None:
+        return []
+    order = [best, *(gpu.card for gpu in case.gpus if gpu.card != best)]
+    # Between cards of unlike size, a --tensor-split would have to be reordered with them.
+    alike = len({(gpu.vram_total_bytes or 0) // GIB for gpu in case.gpus}) == 1
+    env = showing(case, order) if alike or not case.footprint.settings.tensor_split else {}
+    step = f"make GPU {best.index} the first device"
+    return [Fix("that one is sent the CPU's weights", env=env, step=step)]
+
+
+def better_linked(case: Case, card: Meters) -> Card | None:
+    """Another of the server's cards, that would take the weights streamed to this one faster."""
     placement = case.footprint.placement
-    streams = placement and placement.cpu_weight_bytes and card.is_streamed_to(math.inf)
-    if streams and best and _capacity(best.slot_link) > _capacity(link):
-        order = [best, *(gpu.card for gpu in case.gpus if gpu.card != best)]
-        # A --tensor-split would have to be reordered with them.
-        env = {} if case.footprint.settings.tensor_split else showing(case, order)
-        step = f"make GPU {best.index} the first device"
-        return [Fix("that one is sent the CPU's weights", env=env, step=step)]
-    return []
+    if not (placement and placement.cpu_weight_bytes and card.is_streamed_to(math.inf)):
+        return None
+
+    def awake(gpu: Gpu) -> float:
+        """A card at rest lowers its generation, but seldom its width."""
+        best = gpu.card.slot_link or gpu.card.own_link
+        return _capacity(Link(best.generation, gpu.link.width) if best and gpu.link else gpu.link)
+
+    best = max((gpu for gpu in case.gpus if gpu.card != card.card), key=awake, default=None)
+    return (
+        best.card
+        if best and awake(best) >= BETTER_LINK * (card.link_bytes_per_s or math.inf)
+        else None
+    )
 
 
 def _better_slot(own: Link, slot: Link) -> str:
@@ -129,4 +160,4 @@ def _replays(card: Meters) -> Firing | None:
     )
 
 
-RULE = Rule("pcie-link", "PCIE LINK", judge)
+RULE = Rule("pcie-link", "PCIE LINK", judge, slows_decode=True)

@@ -3,10 +3,12 @@
 MODULES = (
     "thrashing",
     "cpu_fallback",
+    "wrong_gpu",
     "driver_spill",
     "vram_contention",
     "partial_offload",
     "ram_tight",
     "context_oversized",
     "needless_split",
+    "gpu_asleep",
 )

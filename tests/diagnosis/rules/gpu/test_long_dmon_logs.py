@@ -27,6 +27,8 @@ LOGS = {
     "a load and hybrid prefill": (LOAD + STREAM + idle(20), "PCIE BOUND", {"pcie-bound"}),
     "GPUs that wait for each other": (rows(9, 100, 5, 3000, 2900), "UNRATED", set()),
     "a spill that passes": (rows(9, 100, 3, 12000, 900) + DECODE, "UNRATED", {"driver-spill"}),
+    "pages that go in and out": (rows(9, 100, 3, 9000, 8500), "SPILL", {"driver-spill"}),
+    "a bus that is full outwards": (rows(9, 100, 3, 700, 6000), "SPILL", {"driver-spill"}),
     "a starved decode": (LOAD + rows(9, 22, 15), "STARVED", {"gpu-starved"}),
 }
 

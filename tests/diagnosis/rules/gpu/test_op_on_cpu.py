@@ -3,7 +3,7 @@ import pytest
 from spilltop.diagnosis.text import MIB
 from spilltop.probes.readings.profile import NO_SYMBOL
 from tests.support.blueprints import GEMMA3N_E4B, QWEN3_14B
-from tests.support.rigs import rig
+from tests.support.rigs import flags_of, meters, rig
 
 FLASH = ("ggml_compute_forward_flash_attn_ext", "libggml-cpu")
 DOT = ("ggml_vec_dot_q8_0_q8_0", "libggml-cpu")
@@ -44,8 +44,34 @@ def test_mixed_cache_types_that_stay_on_the_gpu_are_healthy():
     assert "op-on-cpu" in scene.frame.verdict.checked
 
 
+@pytest.mark.parametrize(
+    "types", ["-ctk q8_0 -ctv q4_0", "-ctk q5_0 -ctv q5_0", "-ctk q8_0 -ctv q8_0"]
+)
+def test_without_perf_a_quantised_cache_beside_busy_cpus_is_named_as_a_suspect(types):
+    machine = rig(QWEN3_14B, WHOLE).with_launch(flags=flags_of(f"{WHOLE} {types}"))
+    finding = played(None, machine=machine).finding("op-on-cpu")
+    assert types.split()[1] in finding.title
+    assert "cache" in finding.suspects[0].cause
+    assert finding.fix_flags[1] == finding.fix_flags[3] in ("f16", "q8_0", "q4_0")
+    assert " ".join(finding.fix_flags) != types
+    assert "op-on-cpu" in played(None, machine=machine, sm=90).frame.verdict.checked
+
+
+def test_without_perf_copies_out_of_the_gpu_tell_computing_from_spinning():
+    scene = rig(QWEN3_14B, WHOLE).scene()
+    scene.play("decode", threads=8, gpu=meters(20, 15, 100, 900))
+    assert scene.finding("op-on-cpu").fix_flags == ("-fa", "off")
+
+
+@pytest.mark.parametrize("tx_mb", [10, 900])
+def test_an_ollama_whose_cache_type_cannot_be_read_is_told_to_look_at_it(tx_mb):
+    ollama = rig(QWEN3_14B, WHOLE).as_ollama().with_launch(program="ollama")
+    verdict = ollama.scene().play("decode", threads=8, gpu=meters(20, 15, 100, tx_mb)).verdict
+    assert verdict.fix.startswith("unset OLLAMA_KV_CACHE_TYPE")
+
+
 def test_perf_stats_figures_alone_decide_nothing():
-    scene = played(None)
+    scene = played(None, WHOLE)
     assert scene.finding("op-on-cpu") is None
     assert "perf" in scene.frame.servers[0].verdict.unchecked["op-on-cpu"]
 

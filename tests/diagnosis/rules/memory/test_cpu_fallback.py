@@ -1,17 +1,28 @@
 from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace as replace_fields
 
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.api import Claim
-from spilltop.probes.readings.gpu import Card, GpuProcess
+from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess
 from spilltop.probes.readings.log import Load, Log
+from spilltop.probes.readings.system import Processor
 from tests.support import blueprints as b
 from tests.support.rigs import PID, rig
 
 ID = "cpu-fallback"
 ON_CPU = rig(b.LLAMA_8B, "-c 8192 -ngl 99", layers=0)
 IN_DOCKER = ON_CPU.with_launch(supervisor="container")
+CUDA_13 = ON_CPU.with_image(libraries=("libggml-cuda.so", "libcudart.so.13"))
+OLLAMA = ON_CPU.with_launch(flags={"--ctx-size": "8192"}).as_ollama(Claim(6 * GIB, 0))
+HIDDEN = ON_CPU.with_launch(flags={"--ctx-size": "8192"}).with_server(image=None)
+IRIS = Gpu(
+    Card(1, "intel", "Iris Xe", unified=True), vram_total_bytes=32 * GIB, vram_used_bytes=9 * GIB
+)
+PHOENIX = Gpu(
+    Card(1, "amd", "Phoenix1", unified=True), vram_total_bytes=20 * GIB, vram_used_bytes=GIB
+)
 
 
 @pytest.mark.parametrize(
@@ -20,11 +31,23 @@ IN_DOCKER = ON_CPU.with_launch(supervisor="container")
         (ON_CPU.with_image(libraries=("libggml-cpu.so",)), "CPU-only build", "-DGGML_CUDA=ON"),
         (ON_CPU.with_launch(environment={"CUDA_VISIBLE_DEVICES": ""}), "hides", "unset CUDA"),
         (ON_CPU.with_launch(environment={"CUDA_VISIBLE_DEVICES": "1"}), "hides", "unset CUDA"),
-        (ON_CPU.with_launch(environment={"CUDA_VISIBLE_DEVICES": "0"}), "found no", "--list-dev"),
         (IN_DOCKER.with_image(visible_devices=()), "has no GPU", "--gpus all"),
-        (IN_DOCKER, "lost the GPU", "restart the container"),
+        (CUDA_13.with_cards(driver_version="570.133.07"), "driver is too old", "upgrade"),
+        (CUDA_13.with_cards(compute_capability=(6, 1)), "too new", "CUDA 12"),
+        (ON_CPU.with_cards(vendor="amd"), "another make", "-DGGML_HIP=ON"),
+        (
+            IN_DOCKER.with_launch(environment={"NVIDIA_DRIVER_CAPABILITIES": "utility"}),
+            "lacks the driver",
+            "CAPABILITIES=all",
+        ),
+        (
+            ON_CPU.with_launch(
+                kind="llama-cpp-python", program="python", flags={"--n-gpu-layers": "0"}
+            ),
+            "no layers were asked for",
+            "--n_gpu_layers",
+        ),
         (ON_CPU.with_server(log=Log(Load(notices=("driver-too-old",)))), "too old", "upgrade"),
-        (ON_CPU.as_ollama(Claim(6 * GIB, 0)), "Ollama", "restart Ollama"),
         (
             ON_CPU.with_launch(flags={}).with_gpus(processes=(GpuProcess(PID, "x", GIB // 3),)),
             "no layers were asked for",
@@ -38,6 +61,7 @@ def test_each_cause_gets_its_own_step(setup, cause, step):
     assert cause in finding.title
     assert len(finding.title) <= 68
     assert step in finding.fix
+    assert finding.suspects == ()
 
 
 def test_a_driver_that_does_not_match_shows_that_there_is_a_gpu():
@@ -65,7 +89,75 @@ def test_a_server_that_is_loading_has_not_fallen_back():
         ({"vram_total_bytes": 4 * GIB}, "critical"),
         ({"card": Card(0, "intel", "Iris Xe", unified=True)}, "info"),
         ({"card": Card(0, "nvidia", "GB10", unified=True)}, "critical"),
+        ({"card": Card(0, "amd", "AMD GPU 1586", unified=True)}, "critical"),
+        ({"card": Card(0, "amd", "AMD GPU 9999", unified=True, memory_bus_bits=256)}, "critical"),
+        ({"card": Card(0, "amd", "AMD GPU 15bf", unified=True, memory_bus_bits=128)}, "info"),
     ],
 )
 def test_a_gpu_that_would_hardly_help_is_only_noted(fields, severity):
     assert ON_CPU.with_gpus(**fields).finding(ID).severity == severity
+
+
+@pytest.mark.parametrize(
+    ("setup", "likeliest", "step"),
+    [
+        (OLLAMA, "suspend", "nvidia_uvm"),
+        (OLLAMA.with_launch(supervisor="container"), "suspend", "restart the container"),
+        (OLLAMA.with_cards(driver_version="470.256.02"), "driver is too old", "upgrade"),
+        (OLLAMA.with_cards(compute_capability=(3, 7)), "GPU is too old", "Vulkan"),
+        (OLLAMA.with_cards(vendor="amd", name="Radeon RX 6700 XT"), "no code", "VERSION=10.3.0"),
+        (OLLAMA.with_cards(vendor="amd", gfx_target=100302), "no code", "VERSION=10.3.0"),
+        (OLLAMA.with_cards(vendor="amd", name="Radeon RX 6800 XT"), "may not open", "render"),
+        (OLLAMA.with_cards(vendor="amd", name="Radeon RX 580"), "Vulkan", "OLLAMA_VULKAN=1"),
+        (OLLAMA.with_cards(vendor="intel", name="Arc B580"), "Vulkan", "OLLAMA_VULKAN=1"),
+        (replace(OLLAMA, gpus=(PHOENIX,)), "integrated", "OLLAMA_IGPU_ENABLE=1"),
+        (ON_CPU.with_image(libraries=("libggml-vulkan.so",)), "Vulkan driver", "install"),
+    ],
+)
+def test_without_proof_the_title_names_no_cause_and_suspects_are_ranked(setup, likeliest, step):
+    finding = setup.with_launch(program="llama-server").finding(ID)
+    assert ":" not in finding.title
+    assert 1 <= len(finding.suspects) <= 3
+    assert likeliest in finding.suspects[0].cause
+    assert step in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("version", "features", "blamed"),
+    [("0.4.2", (), True), ("0.4.2", ("avx",), False), ("0.12.0", (), False)],
+)
+def test_missing_avx_is_the_cause_only_where_ollama_needed_it(version, features, blamed):
+    props = replace_fields(OLLAMA.server.props, version=version)
+    finding = OLLAMA.finding(
+        ID, props=props, processor=Processor("Common KVM processor", 8, features)
+    )
+    assert ("AVX" in finding.title, "`host`" in finding.fix) == (blamed, blamed)
+
+
+@pytest.mark.parametrize("integrated", [IRIS, PHOENIX])
+def test_an_integrated_gpu_is_not_taken_for_that_of_another_users_server(integrated):
+    scene = replace(HIDDEN, gpus=(*HIDDEN.gpus, integrated)).scene()
+    scene.play("decode", threads=1)
+    assert ID not in scene.warnings(), "one busy CPU may be feeding the integrated GPU"
+    assert scene.play("decode", threads=8).verdict.finding_id == ID
+    assert scene.frame.servers[0].gpu_indices == ()
+
+
+def test_an_arc_that_shows_nothing_of_its_users_proves_nothing():
+    scene = replace(HIDDEN, gpus=(Gpu(Card(0, "intel", "Arc B580")),)).scene()
+    assert ID in scene.play("decode").servers[0].verdict.unchecked
+
+
+@pytest.mark.parametrize("setup", [HIDDEN, OLLAMA.as_ollama(Claim(6 * GIB, 6 * GIB))])
+def test_a_sleeping_radeon_is_no_fallback_until_the_server_works_without_it(setup):
+    asleep = Gpu(
+        Card(0, "amd", "RX 7900 XTX", "0000:03:00.0"),
+        "suspended",
+        vram_total_bytes=24 * GIB,
+        vram_used_bytes=GIB // 40,
+    )
+    scene = replace(setup, gpus=(asleep,)).scene()
+    scene.play("idle")
+    assert scene.warnings() == set()
+    assert "0000:03:00.0/power/control" in scene.finding("gpu-asleep").fix
+    assert scene.play("decode", threads=8).verdict.finding_id == ID

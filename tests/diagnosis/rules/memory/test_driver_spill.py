@@ -3,26 +3,29 @@ import pytest
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess
 from tests.support import blueprints as b
-from tests.support.rigs import PID, rig
+from tests.support.rigs import PID, meters, rig
 from tests.support.scenes import dmon_frames
 
 ID = "driver-spill"
 OVERFULL = rig(b.QWEN3_14B, "-c 32768 -ngl 99", (12,))
 
 
-def on_amd(line, vram_gib, gtt_gib):
+def on_amd(line, vram_gib, gtt_gib, evicted_gib=None):
+    evicted = None if evicted_gib is None else int(evicted_gib * GIB)
     held, total = int(vram_gib * GIB), 20 * GIB
     return rig(b.QWEN3_30B_A3B if "moe" in line else b.LLAMA_8B, line, (20,)).with_gpus(
         card=Card(0, "amd", "RX 7900 XT"),
         vram_used_bytes=held,
         vram_free_bytes=total - held,
-        processes=(GpuProcess(PID, "llama-server", held, int(gtt_gib * GIB)),),
+        processes=(
+            GpuProcess(PID, "llama-server", held, int(gtt_gib * GIB), evicted_bytes=evicted),
+        ),
     )
 
 
-def spill_in(setup, phase, **meters):
+def spill_in(setup, phase, **readings):
     scene = setup.scene()
-    scene.play(phase, gpu=meters)
+    scene.play(phase, gpu=readings)
     return scene.finding(ID)
 
 
@@ -63,8 +66,8 @@ def test_full_vram_with_busy_kernels_that_read_none_is_a_spill():
     ],
 )
 def test_the_meters_on_either_side_of_each_threshold(phase, sm, mem, free_gib, raised):
-    meters = {"sm_percent": sm, "mem_percent": mem, "vram_free_bytes": int(free_gib * GIB)}
-    assert bool(spill_in(OVERFULL, phase, **meters)) == raised
+    readings = {"sm_percent": sm, "mem_percent": mem, "vram_free_bytes": int(free_gib * GIB)}
+    assert bool(spill_in(OVERFULL, phase, **readings)) == raised
 
 
 def test_a_prefill_that_streams_its_experts_is_no_spill():
@@ -81,3 +84,33 @@ def test_unified_memory_cannot_spill():
 def test_a_dmon_log_shows_it_unless_the_bus_is_quiet(rx, raised):
     gpu = Gpu(Card(0, "nvidia", "GPU"), sm_percent=100, mem_percent=2, pcie_rx_bytes_per_s=rx)
     assert (ID in {f.id for f in dmon_frames([[gpu]] * 8)[-1].findings}) == raised
+
+
+@pytest.mark.parametrize("evicted_gib", [0, None])
+def test_a_staging_buffer_beside_full_vram_is_no_spill(evicted_gib):
+    scene = on_amd("-c 114688 -ngl 99", 19.7, 1.9, evicted_gib).scene()
+    scene.play("idle")
+    scene.play("decode", gpu={"sm_percent": 97, "mem_percent": 60})
+    assert ID not in scene.warnings()
+
+
+@pytest.mark.parametrize("evicted_gib", [5, None])
+@pytest.mark.parametrize("line", ["-c 8192 -ngl 99", "-c 8192 --no-mmap"])
+def test_buffers_that_stay_out_of_a_vram_with_room_need_a_restart(line, evicted_gib):
+    setup = on_amd(line, 0.4, 5.5, evicted_gib)
+    scene = (setup.with_image(ranges=()) if "mmap" in line else setup).scene()
+    scene.play("idle")
+    assert scene.warnings() == set(), "a card that has just woken looks the same"
+    verdict = scene.play("decode", gpu={"sm_percent": 100, "mem_percent": 2}).verdict
+    assert verdict.finding_id == ID
+    assert verdict.fix.startswith("restart")
+    assert scene.warnings() == {ID}
+
+
+@pytest.mark.parametrize("traffic", [(4000, 100), (100, 4000), (4000, 4000)])
+@pytest.mark.parametrize("environment", [{"GGML_CUDA_ENABLE_UNIFIED_MEMORY": "0"}, None])
+def test_a_busy_gpu_with_idle_memory_and_a_busy_bus_reads_ram(traffic, environment):
+    setup = rig(b.LLAMA_8B, "-c 8192 -ngl 99").with_launch(environment=environment)
+    finding = spill_in(setup, "decode", **meters(98, 2, *traffic))
+    assert finding.fix_env == {"GGML_CUDA_ENABLE_UNIFIED_MEMORY": None}
+    assert bool(finding.suspects) == (environment is None)

@@ -128,7 +128,7 @@ TRIALS = {
         on(b.GEMMA3_27B, "--no-mmproj-offload"), "prefill", meters(0, 0), None, "",
         at(20, threads=8, symbols=COMPUTING)),
     "attention on the CPU, with no perf": Trial(
-        on(b.LLAMA_8B, "-ctk q8_0 -ctv q4_0"), "decode", meters(14, 10), "gpu-starved", "-ctv",
+        on(b.LLAMA_8B, "-ctk q8_0 -ctv q4_0"), "decode", meters(14, 10), "op-on-cpu", "-ctv",
         at(18, threads=8)),
 }
 # fmt: on

@@ -1,0 +1,38 @@
+"""Suspects with their cures, for a rule that sees a fault and cannot prove its cause."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from enum import IntEnum
+from typing import NamedTuple
+
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.frame.finding import Suspect
+from spilltop.diagnosis.rules.base import Firing
+
+MOST_SUSPECTS = 3
+
+
+class Odds(IntEnum):
+    SHOWN = 0
+    """This machine shows a sign of it."""
+    COMMON = 1
+    """It is the usual cause on a machine set up like this one."""
+    POSSIBLE = 2
+
+
+class Lead(NamedTuple):
+    odds: Odds
+    cause: str
+    why: str
+    check: str
+    fix: Fix
+
+
+def suspecting(firing: Firing, leads: Iterable[Lead]) -> Firing:
+    """The likeliest, whose cures come before the firing's own. Ties keep their order."""
+    best = sorted(leads, key=lambda lead: lead.odds)[:MOST_SUSPECTS]
+    return replace(
+        firing,
+        fixes=(*(lead.fix for lead in best), *firing.fixes),
+        suspects=tuple(Suspect(lead.cause, lead.why, lead.check) for lead in best),
+    )

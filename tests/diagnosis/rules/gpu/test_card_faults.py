@@ -1,0 +1,96 @@
+"""Faults of the card itself: its power, heat, slot, BAR and licence."""
+
+import pytest
+
+from spilltop.probes.readings.gpu import Link, Temperature
+from tests.support.blueprints import GPT_OSS_120B, LLAMA_8B
+from tests.support.rigs import RTX_3090, meters, rig
+
+X4 = Link(4, 4)
+WHOLE = rig(LLAMA_8B, "-c 8192 -np 1 -ngl 99").with_cards(**RTX_3090)
+RADEON = WHOLE.with_cards(vendor="amd", max_mem_clock_mhz=1249, bus_id="0000:03:00.0")
+
+
+def found(setup, finding_id, readings, phase="decode"):
+    scene = setup.scene()
+    scene.play(phase, gpu=readings, tokens_per_s=120)
+    return scene.finding(finding_id)
+
+
+@pytest.mark.parametrize(
+    ("phase", "mem", "mhz", "expected"),
+    [
+        ("decode", 78, 1400, "info"),
+        ("prefill", 30, 1400, "info"),
+        ("decode", 55, 1200, "warning"),
+        ("decode", 80, 900, "warning"),
+    ],
+)
+def test_a_lowered_limit_is_a_warning_only_if_it_costs_a_fifth(phase, mem, mhz, expected):
+    readings = meters(98, mem, power_w=219, power_limit_w=220, sm_clock_mhz=mhz)
+    assert found(WHOLE, "gpu-throttled", readings, phase).severity == expected
+
+
+def test_a_cap_that_is_reported_far_under_the_limit_is_not_believed():
+    readings = meters(
+        15, 9, throttles=("power-cap",), power_w=39, power_limit_w=250, sm_clock_mhz=400
+    )
+    assert found(WHOLE, "gpu-throttled", readings) is None
+
+
+@pytest.mark.parametrize(("junction", "warned"), [(110, True), (105, True), (104, False)])
+def test_a_radeon_is_hot_by_its_sensors_own_limit(junction, warned):
+    hottest = Temperature("junction", junction, 110)
+    readings = meters(98, 70, throttles=None, temperature_c=70, hottest=hottest)
+    finding = found(RADEON, "gpu-throttled", readings)
+    assert (finding and finding.severity) == ("warning" if warned else None)
+
+
+def test_a_memory_clock_under_half_of_its_top_is_stuck():
+    finding = found(RADEON, "gpu-throttled", meters(99, 90, mem_clock_mhz=456))
+    assert "power_dpm_force_performance_level" in finding.fix
+    assert found(RADEON, "gpu-throttled", meters(99, 90, mem_clock_mhz=772)) is None
+
+
+def test_missing_lanes_are_not_blamed_on_the_seating_alone():
+    assert "manual" in found(WHOLE, "pcie-link", meters(90, 80, link=X4)).fix
+    laptop = WHOLE.with_cards(name="RTX 4060 Laptop GPU")
+    assert found(laptop, "pcie-link", meters(90, 80, link=X4)) is None
+
+
+@pytest.mark.parametrize("slot", [Link(4, 16), None])
+def test_the_card_with_the_wider_link_should_be_first(slot):
+    two = rig(GPT_OSS_120B, "-c 8192 -ngl 99 --n-cpu-moe 14 -ts 2,1", (24, 24))
+    scene = two.with_cards(**RTX_3090 | {"slot_link": slot}).scene()
+    resting = meters(8, 1, link=Link(1, 16))
+    verdict = scene.play("prefill", gpu=[meters(60, 6, 5500, link=X4), resting]).verdict
+    assert verdict.finding_id == "pcie-link"
+    assert "CUDA_VISIBLE_DEVICES=1,0" in verdict.fix
+
+
+@pytest.mark.parametrize(
+    ("library", "bar_mib", "mem", "expected"),
+    [
+        ("vulkan", 256, 18, "warning"),
+        ("vulkan", 256, 70, "info"),
+        ("vulkan", 32768, 18, None),
+        ("hip", 256, 18, None),
+    ],
+)
+def test_a_small_bar_matters_to_vulkan_alone(library, bar_mib, mem, expected):
+    setup = RADEON.with_cards(bar_bytes=bar_mib << 20).with_image(libraries=(f"libggml-{library}",))
+    finding = found(setup, "small-bar", meters(95, mem))
+    assert (finding and finding.severity) == expected
+
+
+@pytest.mark.parametrize("licensed", [False, True, None])
+def test_only_a_vgpu_that_lacks_its_licence_is_raised(licensed):
+    finding = WHOLE.with_gpus(licensed=licensed).finding("vgpu-unlicensed")
+    assert bool(finding) == (licensed is False)
+
+
+def test_a_starved_gpu_without_perf_gets_suspects_led_by_what_the_flags_show():
+    setup = WHOLE.with_launch(environment={"CUDA_LAUNCH_BLOCKING": "1"})
+    assert "BLOCKING" in found(setup, "gpu-starved", meters(20, 14)).suspects[0].cause
+    setup = WHOLE.with_launch(flags=WHOLE.server.launch.flags | {"--top-k": "0"})
+    assert found(setup, "gpu-starved", meters(20, 14)).fix_flags == ("--top-k", "40")
