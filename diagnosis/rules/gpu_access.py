@@ -35,6 +35,7 @@ class Cause(NamedTuple):
 
 UPGRADE_DRIVER = Fix("upgrade the GPU driver, or use a build for an older CUDA")
 GROUPS = Fix("add the server's user to the video and render groups, then restart it")
+INTEGRATED_GPUS = Fix("lets it use the integrated GPU", env={"OLLAMA_IGPU_ENABLE": "1"})
 _DRIVER_CAUSES = {
     "version-mismatch": Cause(
         "driver and library differ",
@@ -64,7 +65,7 @@ def best_card(case: Case) -> Card:
 
 
 def proven_cause(case: Case) -> Cause | None:
-    checks = (_driver, _variables, _container, _build, _cuda_version, _avx)
+    checks = (_driver, _dropped, _variables, _container, _build, _cuda_version, _avx)
     return next((cause for check in checks for cause in check(case)), None)
 
 
@@ -88,7 +89,7 @@ def missing_avx(case: Case) -> Cause | None:
     if not processor or not is_x86 or {"avx", "avx2", "asimd"}.intersection(processor.features):
         return None
     name = plain(processor.name)
-    if _EMULATED_CPU.search(name):
+    if processor.virtual or _EMULATED_CPU.search(name):
         fix = Fix("set the VM's CPU type to `host`, then stop and start the VM")
         return Cause("the VM's CPU type hides AVX", f"its CPU, {name}, shows no AVX", fix)
     fix = Fix("use a release that needs no AVX (Ollama 0.5.8 on); in a VM, set the CPU type `host`")
@@ -98,6 +99,13 @@ def missing_avx(case: Case) -> Cause | None:
 def _driver(case: Case) -> Iterator[Cause]:
     signs = (case.survey.driver_problem, *case.server.load.notices)
     yield from (_DRIVER_CAUSES[sign] for sign in signs if sign and sign in _DRIVER_CAUSES)
+
+
+def _dropped(case: Case) -> Iterator[Cause]:
+    discrete = any(not gpu.card.unified for gpu in case.survey.gpus)
+    if "igpu-dropped" in case.server.load.notices and not discrete:
+        proof = "the log says so: it keeps few integrated GPUs unless told to"
+        yield Cause("Ollama dropped the integrated GPU", proof, INTEGRATED_GPUS)
 
 
 def _variables(case: Case) -> Iterator[Cause]:

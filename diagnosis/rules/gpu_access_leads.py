@@ -68,7 +68,7 @@ def _daemon(case: Case, card: Card) -> Iterator[Lead]:
             "Ollama dropped the integrated GPU",
             "it keeps none by default, but CUDA's and a Strix Halo under ROCm",
             "its log says `dropping integrated GPU`",
-            Fix("lets it use the integrated GPU", env={"OLLAMA_IGPU_ENABLE": "1"}),
+            gpu_access.INTEGRATED_GPUS,
         )
     off = environment.get("OLLAMA_VULKAN") in ("0", "false")
     if card.vendor == "intel" or (card.vendor == "amd" and (off or _predates_rocm(card))):
@@ -104,7 +104,7 @@ def _cuda(case: Case, card: Card) -> Iterator[Lead]:
             "the log says that the driver is insufficient, or too old",
             gpu_access.UPGRADE_DRIVER,
         )
-    asleep_s = getattr(case.host, "suspended_s", None)
+    asleep_s = case.host.suspended_s if case.host else None
     slept = asleep_s is not None and asleep_s > SUSPENDED_S
     yield Lead(
         Odds.SHOWN if slept else Odds.COMMON if asleep_s is None else Odds.POSSIBLE,

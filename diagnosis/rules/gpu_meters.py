@@ -6,12 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from spilltop.diagnosis.activity.moment import Window
 from spilltop.diagnosis.activity.non_inference import IDLE_MEMORY_CLOCKS_MHZ
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.workload import longest_prefill
 from spilltop.probes.readings.gpu import Card, Gpu
 
 UNHINDERED_SM_PERCENT = 80  # Beside GPUs this busy, a faster CPU has little to add.
+WELL_FED_SM_PERCENT = 90
+FULL_BATCH_TOKENS = 256
 COMPUTING_CPUS = 2.5  # Feeding a GPU takes one.
 STREAM_LINK_SHARE = 0.4  # Real copies reach about 80% of a link.
 STREAM_RX_PER_TX = 2  # Weights go one way. GPUs that share a layer talk in both.
@@ -27,6 +32,8 @@ class Meters:
     card: Card
     readings: Sequence[Gpu]
     """Oldest first."""
+    inferred: bool = False
+    """Its traffic is worked out from the prefill's speed."""
 
     def __str__(self) -> str:
         meters = {"sm": self.sm, "mem": self.mem}
@@ -119,6 +126,19 @@ def meters_of(case: Case, window: Window) -> list[Meters]:
     ]
 
 
+def prefill_meters(case: Case) -> list[Meters]:
+    """Where no driver meters the bus, the busiest card is given the traffic that is inferred."""
+    cards = meters_of(case, case.evidence.prefill)
+    if not cards or any(card.rx for card in cards) or not (rx := streamed_bytes_per_s(case)):
+        return cards
+    first = max(cards, key=lambda card: card.sm or 0)
+    if first.card.unified or not first.link_bytes_per_s:
+        return cards
+    rx = min(rx, first.link_bytes_per_s)
+    readings = [replace(gpu, pcie_rx_bytes_per_s=rx) for gpu in first.readings]
+    return [Meters(card.card, readings, inferred=True) if card is first else card for card in cards]
+
+
 def shares_layers(case: Case) -> bool:
     """Whether the GPUs work at once on each layer, where a layer split has them take turns."""
     return len(case.gpus) > 1 and case.footprint.settings.split_mode not in ("layer", "none")
@@ -135,6 +155,23 @@ def load_of(case: Case, cards: Sequence[Meters]) -> GpuLoad:
     sm, mem = together(case, [c.sm for c in cards]), together(case, [c.mem for c in cards])
     overlap = max((sm or 0) / 100, 1)  # In prefill, even a layer split works at once.
     return GpuLoad(sm and sm / overlap, mem and mem / overlap)
+
+
+def idle_share(sm: float) -> float:
+    """Of the time, beyond what a GPU that is fed well rests for."""
+    return max(1 - sm / WELL_FED_SM_PERCENT, 0)
+
+
+def streamed_bytes_per_s(case: Case) -> float | None:
+    """What prefill sends over the bus, for drivers with no meter of it: the CPU's weights, once
+    a micro-batch. A batch this large uses nearly every expert."""
+    placement, ubatch = case.footprint.placement, case.footprint.settings.ubatch
+    tokens_per_s, tokens = case.recent_tokens_per_s.get("prefill"), longest_prefill(case)
+    sends = "--no-op-offload" not in case.server.launch.flags and case.traits.runs_gguf
+    if not (sends and placement and placement.cpu_weight_bytes and tokens_per_s):
+        return None
+    batch = min(ubatch, tokens or ubatch)
+    return placement.cpu_weight_bytes * tokens_per_s / batch if batch >= FULL_BATCH_TOKENS else None
 
 
 def mean(values: Sequence[float]) -> float:

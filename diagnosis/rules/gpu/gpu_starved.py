@@ -12,6 +12,7 @@ from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu.op_on_cpu import unseen_cache_type
 from spilltop.diagnosis.rules.gpu_meters import (
     COMPUTING_CPUS,
+    idle_share,
     load_of,
     meters_of,
     shares_layers,
@@ -66,7 +67,13 @@ def judge(case: Case) -> Answer:
         top = profile.hotspots[0]
         evidence += [profile.summary, f"the hottest symbol is {top.symbol} ({top.share:.0%})"]
     subject = "The GPU is" if len(cards) == 1 else "The GPUs are"
-    firing = Firing(severity, f"{subject} {100 - sm:.0f}% idle{why}", tuple(evidence), fixes)
+    firing = Firing(
+        severity,
+        f"{subject} {100 - sm:.0f}% idle{why}",
+        tuple(evidence),
+        fixes,
+        lost_time_share=None if severity == "info" else idle_share(sm),
+    )
     return firing if fixes else suspecting(firing, _leads(case))
 
 

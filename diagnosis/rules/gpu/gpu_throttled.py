@@ -88,15 +88,15 @@ def _lost_share(case: Case, slowed: list[Meters]) -> float | None:
             return None
         loss = max(1 - core / (USUAL_CLOCK_SHARE * top), 0)
         if not _braked(card):  # A brake may hold back the memory too, which no meter shows.
-            loss = _in_decode(card, loss) if decoding else CORE_BOUND_SHARE * loss
+            loss = _in_decode(case, card, loss) if decoding else CORE_BOUND_SHARE * loss
         losses.append(loss * card.sm / 100)
     return max(losses) if shares_layers(case) else min(sum(losses), 1)
 
 
-def _in_decode(card: Meters, clock_loss: float) -> float:
+def _in_decode(case: Case, card: Meters, clock_loss: float) -> float:
     idle = 1 - card.mem / card.sm / USUAL_MEM_PER_SM if card.mem and card.sm else 0
     least = 1 - (1 - clock_loss) / (1 - FREE_CLOCK_LOSS)
-    return min(clock_loss, max(idle, least, 0))
+    return min(clock_loss, max(idle, least, case.speed.gap_share or 0))
 
 
 def _sensors(card: Meters) -> bool:

@@ -19,7 +19,7 @@ from spilltop.diagnosis.rules.workload import (
     share_of,
     side_model_cpu_flags,
 )
-from spilltop.diagnosis.text import size, throughput
+from spilltop.diagnosis.text import plain, size, throughput
 from spilltop.probes.readings.profile import NO_SYMBOL
 
 COMPUTING_SHARE = 0.2
@@ -39,6 +39,8 @@ _CONVERSIONS = ("quantize_row", "_to_")
 def judge(case: Case) -> Answer:
     if not _wholly_on_gpus(case):
         return None
+    if (names := case.server.load.ops_on_cpu) and not _keeps_gpu_busy(case):
+        return _logged(case, names)
     if not case.evidence.work.enough:
         return TOO_LITTLE_WORK
     if side_model_cpu_flags(case):
@@ -53,6 +55,21 @@ def judge(case: Case) -> Answer:
         if window.enough and _computes(profile, window):
             return _firing(case, profile, window, "" if phase == "unknown" else f"in {phase}, ")
     return CLEAR if profiles else _without_perf(case)
+
+
+def _keeps_gpu_busy(case: Case) -> bool:
+    sm = load_of(case, meters_of(case, case.evidence.work)).sm
+    return (sm or 0) >= UNHINDERED_SM_PERCENT
+
+
+def _logged(case: Case, names: tuple[str, ...]) -> Firing:
+    attention = any("attention" in name.lower() for name in names)
+    return Firing(
+        "warning",
+        f"The GPU has no kernel for {plain(names[0])[:30]} in this build",
+        (f"the log says that the CPU was assigned {plain(', '.join(names))}",),
+        _attention_fixes(case) if attention else _matmul_fixes(case),
+    )
 
 
 def _without_perf(case: Case) -> Answer:
@@ -78,7 +95,13 @@ def _without_perf(case: Case) -> Answer:
             lines.append(f"{throughput(copied)} is copied back from the GPU")
         types = "/".join(dict.fromkeys((settings.cache_type_k, settings.cache_type_v)))
         what = f"attention over the {types} cache" if quantised else "what the GPU cannot"
-        firing = Firing(_severity(sm), f"The CPU seems to compute {what}", tuple(lines), ())
+        firing = Firing(
+            _severity(sm),
+            f"The CPU seems to compute {what}",
+            tuple(lines),
+            (),
+            lost_time_share=gpu_meters.idle_share(sm),
+        )
         return suspecting(firing, _leads(case, types))
     return answer
 
@@ -176,6 +199,7 @@ def _firing(case: Case, profile: PhaseProfile, window: Window, when: str) -> Fir
         f"The CPU computes {'attention' if attention else 'matmuls'}, with every layer on the GPU",
         tuple(evidence),
         _attention_fixes(case) if attention else _matmul_fixes(case),
+        lost_time_share=None if sm is None else gpu_meters.idle_share(sm),
     )
 
 

@@ -1,5 +1,6 @@
 """Prefill waits for the bus: for each micro-batch, the weights on the CPU are sent to the GPU."""
 
+import math
 from dataclasses import replace
 
 from spilltop.diagnosis.advice.fix import Fix
@@ -7,8 +8,8 @@ from spilltop.diagnosis.advice.memory import larger_batch
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.rules.gpu.pcie_link import better_linked
-from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of
+from spilltop.diagnosis.rules.gpu.pcie_link import INFERRED_TRAFFIC, better_linked
+from spilltop.diagnosis.rules.gpu_meters import Meters, mean, meters_of, prefill_meters
 from spilltop.diagnosis.rules.memory import driver_spill
 from spilltop.diagnosis.rules.workload import longest_prefill
 from spilltop.diagnosis.text import size, speed, throughput
@@ -41,11 +42,11 @@ def judge(case: Case) -> Answer:
     window = evidence.prefill if phased else evidence.work
     if not window.enough:
         return CannotTell("too little prefill seen yet") if phased else TOO_LITTLE_WORK
-    cards = [card for card in meters_of(case, window) if card.rx]
+    cards = [c for c in (prefill_meters(case) if phased else meters_of(case, window)) if c.rx]
     if not cards:
         return CannotTell("PCIe traffic is not reported")
     card = max(cards, key=lambda card: mean(card.rx))
-    streams = card.is_streamed_to(STREAM_BYTES_PER_S)
+    streams = card.is_streamed_to(math.inf if card.inferred else STREAM_BYTES_PER_S)
     if not streams or not _waits(card) or (not phased and _may_spill(case, card)):
         return CLEAR
     severity, fixes = _advice(case)
@@ -83,6 +84,8 @@ def _evidence(case: Case, card: Meters, phased: bool) -> tuple[str, ...]:
         lines.append("in prefill, weights left on the CPU are sent again for each micro-batch")
     if tokens_per_s := case.recent_tokens_per_s.get("prefill"):
         lines.append(f"prefill runs at {speed(tokens_per_s)} tok/s")
+    if card.inferred:
+        lines.append(INFERRED_TRAFFIC)
     if not phased:
         lines.append("the phase is not known: a load or a spill can look the same")
     return tuple(lines)

@@ -13,6 +13,7 @@ from spilltop.diagnosis.rules.gpu_meters import (
     Meters,
     mean,
     meters_of,
+    prefill_meters,
     shares_layers,
 )
 from spilltop.diagnosis.text import GIB, throughput
@@ -31,6 +32,9 @@ BETTER_LINK = 1.9
 SOME_REPLAYS = 5
 MANY_REPLAYS = 100
 
+INFERRED_TRAFFIC = (
+    "this driver has no meter of the bus: the traffic follows from the prefill's speed"
+)
 RESEAT = "reseat the card, and replace its riser or cable if it has one"
 
 
@@ -45,7 +49,7 @@ def judge(case: Case) -> Answer:
     faults = [*(_narrow(case, card) for card in cards), *map(_replays, cards)]
     if case.evidence.prefill.enough:
         # Prefill is when a link is needed, so only a better link acquits it, and decode does not.
-        for then, now in zip(meters_of(case, case.evidence.prefill), cards, strict=True):
+        for then, now in zip(prefill_meters(case), cards, strict=True):
             if (now.link_bytes_per_s or 0) <= (then.link_bytes_per_s or 0):
                 faults.append(_narrow(case, then))
     return max(filter(None, faults), key=lambda f: SEVERITY_RANK[f.severity], default=CLEAR)
@@ -85,6 +89,8 @@ def _narrow(case: Case, card: Meters) -> Firing | None:
     if card.rx:
         share = traffic / _capacity(link)
         evidence.append(f"{throughput(traffic)} crosses it, {share:.0%} of that")
+    if card.inferred:
+        evidence.append(INFERRED_TRAFFIC)
     advice = _better_slot(own, slot)
     if link.width < slot.width:
         advice = f"move it if the board's manual gives that slot fewer lanes; if not, {RESEAT}"

@@ -36,7 +36,9 @@ def judge(case: Case) -> Answer:
             f"in decode sm is {sm:.0f}% and mem {mem:.0f}%: kernels run, but read little"
         )
     title = f"GPU {gpu.card.index} has Resizable BAR off, which can slow Vulkan"
-    return Firing("warning" if waits else "info", title, tuple(evidence), FIXES)
+    lost = case.speed.gap_share
+    slowed = waits if lost is None else case.speed.is_far_too_slow or (waits and lost > 0)
+    return Firing("warning" if slowed else "info", title, tuple(evidence), FIXES)
 
 
 def has_small_bar(gpu: Gpu) -> bool:

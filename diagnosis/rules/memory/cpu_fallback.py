@@ -23,32 +23,44 @@ DESKTOP_SM_PERCENT = 5
 DESKTOP_VRAM_BYTES = 2 * IDLE_CARD_BYTES
 
 _TITLE = "The model runs on the CPU alone"
+_GPU_NOTICES = frozenset(
+    (
+        "gpu-init-failed",
+        "driver-too-old",
+        "no-kernel-image",
+        "no-gpu-support",
+        "no-gpu-found",
+        "igpu-dropped",
+    )
+)
 
 
 def judge(case: Case) -> Answer:
-    survey, placement = case.survey, case.footprint.placement
-    has_gpu = survey.gpus or survey.driver_problem
-    if not case.traits.runs_gguf or case.server.launch.pid is None or not has_gpu:
+    survey, placement, log = case.survey, case.footprint.placement, case.server.log
+    saved = log is not None and log.saved
+    logged = saved and not _GPU_NOTICES.isdisjoint(case.server.load.notices)
+    has_gpu = survey.gpus or survey.driver_problem or logged
+    if not case.traits.runs_gguf or not has_gpu or (case.server.launch.pid is None and not saved):
         return None
     if case.phase in ("loading", "sleeping"):
         return None
     if case.footprint.settings.gpu_layers == 0 and not _zero_is_default(case):
         return CLEAR
-    if not _works_beside_idle_gpus(case):
+    if not _works_beside_idle_gpus(case) and not (logged and placement is None):
         if placement is None:
             return CannotTell("nothing readable shows where the weights are")
         if placement.gpu_layers != 0:
             return CLEAR
-        if doubt := _doubt(case, placement):
+        if not saved and (doubt := _doubt(case, placement)):
             return CannotTell(doubt)
-    worthwhile = survey.driver_problem or any(map(is_worthwhile, survey.gpus))
+    worthwhile = not survey.gpus or survey.driver_problem or any(map(is_worthwhile, survey.gpus))
     severity: Severity = "critical" if worthwhile else "info"
     if cause := gpu_access.proven_cause(case) or _in_settings(case):
         evidence = (cause.proof, *_evidence(case))
         return Firing(severity, f"{_TITLE}: {cause.words}", evidence, (cause.fix,))
     failed = {"gpu-init-failed", "no-gpu-found"}.intersection(case.server.load.notices)
     seen = "the log says that no GPU started" if failed else "it has no GPU in use"
-    title = f"{_TITLE}, beside an unused GPU"
+    title = f"{_TITLE}, beside an unused GPU" if survey.gpus else f"{_TITLE}: no GPU started"
     firing = Firing(severity, title, (seen, *_evidence(case)), case.dialect.find_gpu())
     return suspecting(firing, leads(case, gpu_access.best_card(case)))
 
@@ -60,8 +72,8 @@ def is_worthwhile(gpu: Gpu) -> bool:
 
 
 def _zero_is_default(case: Case) -> bool:
-    """As in llama.cpp's bindings, which no program places the layers for."""
-    return not (case.server.launch.is_llama_server or case.traits.has_daemon)
+    defaults = case.server.launch.defaults
+    return case.traits.defaults_to_cpu and (defaults is None or "--n-gpu-layers" in defaults)
 
 
 def _cpus_used(case: Case) -> float:
@@ -94,12 +106,16 @@ def _works_beside_idle_gpus(case: Case) -> bool:
 def _doubt(case: Case, placement: Placement) -> str | None:
     if case.server.state in (None, "unreachable") and not case.evidence.work.enough:
         return "the server may still be loading"
-    if placement.source not in ("vram", "devices") or _cpus_used(case) >= COMPUTING_CPUS:
+    if placement.source not in ("vram", "devices"):
         return None
-    holdings = case.footprint.holdings
-    busy = (load_of(case, meters_of(case, case.evidence.work)).sm or 0) >= BUSY_SM_PERCENT
-    if busy or any(max(h.evicted_bytes, h.borrowed_bytes or 0) >= GIB for h in holdings):
+    computes, holdings = _cpus_used(case) >= COMPUTING_CPUS, case.footprint.holdings
+    window = case.evidence.decode if computes else case.evidence.work  # Prefill can borrow a GPU.
+    busy = (load_of(case, meters_of(case, window)).sm or 0) >= BUSY_SM_PERCENT
+    borrows = any(max(h.evicted_bytes, h.borrowed_bytes or 0) >= GIB for h in holdings)
+    if busy or (borrows and not computes):
         return "the GPU's buffers may lie in system RAM"
+    if computes:
+        return None
     unseen = case.server.image is None and case.footprint.memory.claimed_gpu_share != 0
     if unseen and any(gpu.card.unified and hides_its_users(gpu) for gpu in case.survey.gpus):
         return "it may be on the integrated GPU, whose users are hidden"

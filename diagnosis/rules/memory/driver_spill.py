@@ -1,6 +1,7 @@
 """The driver backs VRAM with system RAM, so the GPU reads its own buffers across the bus."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from spilltop.diagnosis.advice import memory as advice
@@ -80,16 +81,18 @@ def _explained(case: Case, spill: _Spill) -> Answer:
     evidence, environment = [*spill.evidence], case.server.launch.environment or {}
     if case.footprint.memory.vram:
         evidence.append(advice.describe_usage("meant for VRAM", case.footprint.memory.vram))
+    lost = case.speed.gap_share or None
+    firing = Firing(spill.severity, spill.title, tuple(evidence), (), lost_time_share=lost)
     if not _has_room(case, spill):
-        return Firing(spill.severity, spill.title, tuple(evidence), _shrinking(case))
+        return replace(firing, fixes=_shrinking(case))
     if not case.evidence.work.enough or case.phase == "idle":
         return CannotTell("buffers that were moved out at rest may come back with work")
     for name in (UNIFIED_MEMORY, HOST_MEMORY):
         if name in environment:
             proof = f"{name} is set, so buffers may stay in RAM though VRAM has room"
             fix = Fix("puts them in VRAM", env={name: None})
-            return Firing("critical", spill.title, (proof, *evidence), (fix,))
-    return suspecting(Firing(spill.severity, spill.title, tuple(evidence), ()), _leads(case))
+            return replace(firing, evidence=(proof, *evidence), fixes=(fix,))
+    return suspecting(firing, _leads(case))
 
 
 def _has_room(case: Case, spill: _Spill) -> bool:
@@ -118,7 +121,7 @@ def _leads(case: Case) -> Iterator[Lead]:
         "its buffers were pushed out, and never came back",
         "VRAM has room now, but another program or a suspend may have needed it",
         "after a restart, VRAM fills and the speed is back",
-        Fix("restart the server: VRAM has room for it now"),
+        Fix("restart the server, as VRAM has room for it now"),
     )
     if image and "/dev/dxg" in (image.devices or ()):
         yield Lead(
@@ -217,7 +220,7 @@ def _stalled(case: Case, card: Meters, *, decoding: bool) -> _Spill | None:
         False: "The GPU reads its buffers from",
     }[full]
     title = f"{start} system RAM: sm {sm:.0f}%, mem {mem:.0f}%"
-    return _Spill(title, tuple(evidence), "critical" if full else "warning")
+    return _Spill(title, tuple(evidence), "warning" if full is None else "critical")
 
 
 def _crosses_the_bus(case: Case, card: Meters) -> bool:

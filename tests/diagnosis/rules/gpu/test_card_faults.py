@@ -11,9 +11,9 @@ WHOLE = rig(LLAMA_8B, "-c 8192 -np 1 -ngl 99").with_cards(**RTX_3090)
 RADEON = WHOLE.with_cards(vendor="amd", max_mem_clock_mhz=1249, bus_id="0000:03:00.0")
 
 
-def found(setup, finding_id, readings, phase="decode"):
+def found(setup, finding_id, readings, phase="decode", tokens_per_s=130):
     scene = setup.scene()
-    scene.play(phase, gpu=readings, tokens_per_s=120)
+    scene.play(phase, gpu=readings, tokens_per_s=tokens_per_s)
     return scene.finding(finding_id)
 
 
@@ -79,7 +79,7 @@ def test_the_card_with_the_wider_link_should_be_first(slot):
 )
 def test_a_small_bar_matters_to_vulkan_alone(library, bar_mib, mem, expected):
     setup = RADEON.with_cards(bar_bytes=bar_mib << 20).with_image(libraries=(f"libggml-{library}",))
-    finding = found(setup, "small-bar", meters(95, mem))
+    finding = found(setup, "small-bar", meters(95, mem), tokens_per_s=2 * mem)
     assert (finding and finding.severity) == expected
 
 
@@ -94,3 +94,12 @@ def test_a_starved_gpu_without_perf_gets_suspects_led_by_what_the_flags_show():
     assert "BLOCKING" in found(setup, "gpu-starved", meters(20, 14)).suspects[0].cause
     setup = WHOLE.with_launch(flags=WHOLE.server.launch.flags | {"--top-k": "0"})
     assert found(setup, "gpu-starved", meters(20, 14)).fix_flags == ("--top-k", "40")
+
+
+@pytest.mark.parametrize(("tokens_per_s", "raised"), [(110, True), (20, False)])
+def test_without_a_meter_of_the_bus_the_prefills_speed_tells_its_traffic(tokens_per_s, raised):
+    """24 GB of experts for each 512 tokens: 5.2 GB/s at 110 tok/s, on a link of 7.9."""
+    scene = rig(GPT_OSS_120B, "-c 8192 -ngl 99 --n-cpu-moe 14", (48,)).scene()
+    readings = {"sm_percent": 60, "mem_percent": 6, "link": X4}
+    scene.play("prefill", 9, gpu=readings, tokens_per_s=tokens_per_s, prefill_reported=True)
+    assert bool(scene.finding("pcie-bound")) == raised

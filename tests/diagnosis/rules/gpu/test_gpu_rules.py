@@ -279,7 +279,7 @@ def test_a_3090_capped_at_230_w_is_told_the_command():
     scene.play("decode", 5, gpu=meters(97, 60, power_w=229, power_limit_w=230, sm_clock_mhz=900))
     verdict = scene.frame.verdict
     assert (verdict.finding_id, verdict.level) == ("gpu-throttled", "warning")
-    assert verdict.fix == "sudo nvidia-smi -i 0 -pl 350"
+    assert verdict.fix.startswith("sudo nvidia-smi -i 0 -pl 350")
 
 
 @pytest.mark.parametrize(

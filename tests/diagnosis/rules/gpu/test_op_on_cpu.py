@@ -1,6 +1,7 @@
 import pytest
 
 from spilltop.diagnosis.text import MIB
+from spilltop.probes.readings.log import Load
 from spilltop.probes.readings.profile import NO_SYMBOL
 from tests.support.blueprints import GEMMA3N_E4B, QWEN3_14B
 from tests.support.rigs import flags_of, meters, rig
@@ -150,4 +151,10 @@ def test_it_clears_within_ten_seconds_of_healthy_work():
 
 def test_a_stripped_build_with_mixed_cache_types_is_still_told_to_match_them():
     finding = played({(NO_SYMBOL, "libggml-cpu"): 60, BARRIER: 40}).finding("op-on-cpu")
+    assert finding.fix_flags == ("-ctk", "q8_0", "-ctv", "q8_0")
+
+
+def test_the_logs_word_needs_no_work():
+    load = Load(ops_on_cpu=("Flash Attention",))
+    finding = rig(QWEN3_14B, MIXED).finding("op-on-cpu", load=load)
     assert finding.fix_flags == ("-ctk", "q8_0", "-ctv", "q8_0")

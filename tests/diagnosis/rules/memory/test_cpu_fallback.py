@@ -3,10 +3,12 @@ from dataclasses import replace
 import pytest
 from msgspec.structs import replace as replace_fields
 
+from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.api import Claim
 from spilltop.probes.readings.gpu import Card, Gpu, GpuProcess
 from spilltop.probes.readings.log import Load, Log
+from spilltop.probes.readings.sample import Launch, Sample, Server
 from spilltop.probes.readings.system import Processor
 from tests.support import blueprints as b
 from tests.support.rigs import PID, rig
@@ -161,3 +163,26 @@ def test_a_sleeping_radeon_is_no_fallback_until_the_server_works_without_it(setu
     assert scene.warnings() == set()
     assert "0000:03:00.0/power/control" in scene.finding("gpu-asleep").fix
     assert scene.play("decode", threads=8).verdict.finding_id == ID
+
+
+@pytest.mark.parametrize(("suspended_s", "named"), [(0, False), (7200, True)])
+def test_a_suspend_is_suspected_only_if_there_was_one(suspended_s, named):
+    scene = OLLAMA.with_launch(supervisor="container").scene()
+    scene.play("idle")
+    samples = (
+        replace_fields(s, host=replace_fields(s.host, suspended_s=suspended_s))
+        for s in scene.samples
+    )
+    *_, frame = Diagnosis().frames(samples)
+    causes = [suspect.cause for suspect in frame.findings[0].suspects]
+    assert ("suspend" in causes[0], "suspend" in " ".join(causes)) == (named, named)
+
+
+@pytest.mark.parametrize(
+    ("notices", "step"),
+    [(("igpu-dropped",), "OLLAMA_IGPU_ENABLE=1"), (("driver-too-old",), "upgrade"), ((), None)],
+)
+def test_a_saved_log_falls_back_only_if_it_speaks_of_a_gpu(notices, step):
+    server = Server(Launch("ollama"), log=Log(Load(notices=notices), saved=True))
+    *_, frame = Diagnosis().frames(Sample(n, n, servers=(server,)) for n in range(3))
+    assert [step in f.fix for f in frame.findings if f.id == ID] == ([True] if step else [])
