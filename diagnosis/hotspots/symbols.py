@@ -83,6 +83,8 @@ def classify(symbol: str, library: str) -> SymbolClass:
         return "gpu-wait"
     if library == KERNEL:
         return _first_match(_KERNEL, symbol) or "other"
+    if symbol.startswith("GOMP_") and not _NATIVE_LIBRARIES["barrier"].search(library):
+        return "other"  # a preloaded library that stands in for OpenMP's entry points
     if symbol == NO_SYMBOL and library.startswith("libggml-cpu"):
         return "weights"  # a stripped build keeps its barrier's name, but not every kernel's
     return _first_match(_NATIVE, symbol) or _first_match(_NATIVE_LIBRARIES, library) or "other"

@@ -61,7 +61,7 @@ class Rule:
     A poor placement does not: the speed is expected for the placement as it is.
     """
     last_resort: bool = False
-    """It keeps silent while a rule before it, of those that slow decode, warns."""
+    """It keeps silent while a rule before it, of those that slow decode, explains the gap."""
 
 
 def rules_in(*folders: ModuleType) -> tuple[Rule, ...]:

@@ -29,6 +29,8 @@ def _predicted(fix: Fix, firing: Firing, rule: Rule, speed: DecodeSpeed) -> Fix:
     if fix.predicted_tokens_per_s or not changes_decode:
         return fix
     now, after = speed.tokens_per_s, speed.after(fix, closes_gap=closes_gap)
+    if now and after and closes_gap and (lost := firing.lost_time_share) and lost < 1:
+        after = min(after, now / (1 - lost))  # the rest of the gap has another cause
     if not now or not after or abs(after / now - 1) < NOTICEABLE_CHANGE:
         return fix
     return replace(fix, predicted_tokens_per_s=after)

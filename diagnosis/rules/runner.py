@@ -17,6 +17,7 @@ RAISE_AFTER_S = 1.5  # two ticks running, on top of the rule's own window
 CLEAR_AFTER_S = 3.5
 
 UNKNOWN_LOST_SHARE = 0.4  # where a finding of unknown cost ranks
+EXPLAINING_SHARE = 0.5
 SUSPECTS_SHOWN = 3
 
 FAILED = "a fault in spilltop"
@@ -33,11 +34,14 @@ class _RuleState:
     disagreed_s: float = 0.0
     """How long the answers have contradicted the finding's severity, or its absence."""
 
-    @property
-    def warns(self) -> bool:
-        """Or is about to."""
+    def accounts_for(self, gap_share: float | None) -> bool:
+        """Whether it warns, or is about to, of a fault that costs much of that."""
         faults = (self.finding, self.answer if isinstance(self.answer, Firing) else None)
-        return any(fault and fault.severity != "info" for fault in faults)
+        return any(
+            (fault.lost_time_share or 1) >= EXPLAINING_SHARE * (gap_share or 0)
+            for fault in faults
+            if fault and fault.severity != "info"
+        )
 
 
 class RuleRunner:
@@ -57,7 +61,7 @@ class RuleRunner:
                 reason = f"{FAILED}: {type(error).__name__}: {error}"[:LONGEST_REASON]
                 state.answer, state.finding, state.disagreed_s = CannotTell(reason), None, 0.0
                 warnings.warn(f"{FAILED}: {state.rule.id}", stacklevel=1)
-            explained |= state.rule.slows_decode and state.warns
+            explained |= state.rule.slows_decode and state.accounts_for(case.speed.gap_share)
         raised = {state.rule.id: state.finding for state in self._states if state.finding}
         return ranked(
             [
