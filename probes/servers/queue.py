@@ -23,7 +23,7 @@ class OpenRequests:
     def __init__(self, port: int) -> None:
         self._port = port
         self._before: dict[int, Connection] = {}
-        self._have_waited: set[int] = set()
+        self._were_open: set[int] = set()
         self._latest: Open | None = None
         self._read_at = float("-inf")
 
@@ -37,17 +37,17 @@ class OpenRequests:
 
     def _count(self, connections: list[Connection]) -> Open:
         unanswered = {c.cookie for c in connections if self._is_unanswered(c)}
-        streaming = sum(c.cookie not in unanswered and self._streams(c) for c in connections)
+        streaming = {c.cookie for c in connections if self._streams(c)} - unanswered
         self._before = {connection.cookie: connection for connection in connections}
-        self._have_waited = (self._have_waited | unanswered) & self._before.keys()
-        return Open(len(unanswered), streaming)
+        self._were_open = unanswered | streaming
+        return Open(len(unanswered), len(streaming))
 
     def _is_unanswered(self, connection: Connection) -> bool:
         if not (connection.segments_received and connection.segments_sent):
             return bool(connection.segments_received)
         # Within one kernel tick came a quick answer, or a busy client's next request.
         if connection.since_received_ms == connection.since_sent_ms:
-            return connection.cookie in self._have_waited
+            return connection.cookie in self._were_open
         return connection.since_received_ms < connection.since_sent_ms
 
     def _streams(self, connection: Connection) -> bool:

@@ -51,6 +51,21 @@ def test_a_client_that_polls_is_not_counted(port):
         assert requests.read() == Open(0, 0)
 
 
+def test_a_connection_that_once_waited_and_now_polls_is_not_counted(port):
+    requests, connect = port
+    client, server = connect()
+    say(client, server)
+    requests.read()
+    say(server, client)
+    say(client, server)
+    time.sleep(TICKS_S)
+    say(server, client)
+    assert requests.read() == Open(0, 0)
+    say(client, server)
+    say(server, client)
+    assert requests.read() == Open(0, 0)
+
+
 def test_a_client_that_asks_again_at_once_is_still_counted(port):
     requests, connect = port
     client, server = connect()
