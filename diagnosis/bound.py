@@ -25,7 +25,8 @@ _BOUNDS: dict[TokenPart, str] = {
 def judge_speed(case: Case) -> Verdict | None:
     """None until there is work to judge. Decode decides, so a prefill leaves the words alone."""
     speed, evidence = case.speed, case.evidence
-    if case.phase == "loading" or not (evidence.work.enough or speed.enough):
+    logged = case.server.log is not None and case.server.log.saved and case.requests
+    if case.phase == "loading" or not (evidence.work.enough or speed.enough or logged):
         return None
     window = next((w for w in (evidence.decode, evidence.prefill) if w.moments), evidence.work)
     cards = meters_of(case, window)
@@ -41,6 +42,8 @@ def judge_speed(case: Case) -> Verdict | None:
         return Verdict("ok", "HEALTHY", _rated(case, speed.budget), (*proof, *meters))
     if isinstance(speed.expected, Missing):
         missing = f"no speed can be expected; not known: {speed.expected.what}"
+    elif logged:
+        missing = "the log holds too little decode to rate"
     elif evidence.decode.enough:
         missing = "this server does not tell its decode speed"
     else:

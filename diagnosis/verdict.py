@@ -53,6 +53,8 @@ def _offer(case: Case, notes: Sequence[Finding]) -> str:
 
 def _no_work_yet(case: Case) -> Verdict:
     state = case.server.state
+    if case.server.log and case.server.log.saved:
+        return Verdict("waiting", "NO VERDICT", "The log shows no fault, and no request to judge")
     if case.host is None and state is None:
         return Verdict("waiting", "NO VERDICT", "The log has shown too little GPU work to judge")
     if case.phase == "loading":

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from spilltop.diagnosis.advice.batch import larger_ubatch
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.memory import Usage
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.memory.devices import built_backend, others_on
-from spilltop.diagnosis.memory.plan import larger_ubatch
 from spilltop.diagnosis.memory.room import MARGIN_BYTES, Room, free_bytes
 from spilltop.diagnosis.memory.settings import DEFAULT_FIT_MARGIN_BYTES, Settings
 from spilltop.diagnosis.memory.shape import Shape
@@ -169,8 +169,7 @@ def describe_process(process: GpuProcess) -> str:
 
 
 def total_kv_bytes(case: Case) -> int:
-    memory = case.footprint.memory
-    return sum(usage.kv_bytes for usage in (memory.vram, memory.ram) if usage)
+    return case.footprint.memory.kv_bytes
 
 
 def closable(processes: list[GpuProcess]) -> list[GpuProcess]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 
-from spilltop.diagnosis.memory.budget import active_bytes
 from spilltop.diagnosis.memory.deal import fixed_usages, gpu_usages, layer_usages
 from spilltop.diagnosis.memory.room import Room
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, Settings
@@ -18,8 +17,6 @@ SMALLEST_CONTEXT_TOKENS = 4096
 """For one request. --fit goes no lower either."""
 MODEST_CONTEXT_TOKENS = 8192
 """What to settle for when the model cannot fit whole anyway."""
-VRAM_TO_RAM_SPEED = 8
-"""A desktop's: 400 to 900 GB/s against 50 to 90."""
 
 
 def all_on_gpu(settings: Settings) -> Settings:
@@ -30,16 +27,6 @@ def all_on_gpu(settings: Settings) -> Settings:
 
 def is_whole(split: Split, settings: Settings) -> bool:
     return not split.cpu_weight_bytes and settings.kv_on_gpu
-
-
-def speed_up(before: Split, settings: Settings, after: Settings) -> float:
-    """Roughly how many times faster decode gets, as it is bound by the bytes that it reads."""
-
-    def cost(split: Split, settings: Settings) -> int:
-        gpu, cpu = active_bytes(split, settings, SMALLEST_CONTEXT_TOKENS)
-        return max(gpu + VRAM_TO_RAM_SPEED * cpu, 1)
-
-    return cost(before, settings) / cost(split_for(before.shape, after), after)
 
 
 @lru_cache(maxsize=64)

@@ -82,10 +82,15 @@ class DecodeSpeed:
         changed = self._changed.get(settings)
         return self._anchored(changed) if changed else None
 
-    def _anchored(self, changed: TokenBudget) -> float:
-        if self.measured and self.budget:
-            return predict(self.measured.tokens_per_s, self.budget, changed)
-        return changed.tokens_per_s
+    def _anchored(self, changed: TokenBudget) -> float | None:
+        now, measured = self.budget, self.measured
+        if now is None:
+            return changed.tokens_per_s
+        after = predict(measured.tokens_per_s, now, changed) if measured else changed.tokens_per_s
+        drops_draft = "drafting" in now.parts_s.keys() - changed.parts_s.keys()
+        guessed = measured is None or measured.accepted_share is None
+        # That the drafts gain anything is then only an assumption.
+        return None if drops_draft and guessed and after < (self.tokens_per_s or 0) else after
 
 
 class SpeedTracker:

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
 
 from spilltop.diagnosis.memory.footprint import Footprint
 from spilltop.diagnosis.memory.plan import usable_gpus
 from spilltop.diagnosis.memory.room import Room
-from spilltop.diagnosis.memory.search import best_placement
+from spilltop.diagnosis.memory.search import best_placement, is_whole
 from spilltop.diagnosis.memory.settings import Settings, settings_from
 from spilltop.diagnosis.memory.split import Split, split_for
 from spilltop.diagnosis.speed.budget import TokenBudget
@@ -25,10 +26,17 @@ DRAFT_FLAGS = ("--model-draft", "--spec-type")
 
 _FIRST_BUILD_OF_2025 = 4400
 _BUILD = re.compile(r"b([1-9][0-9]{3,5})\b")  # A shallow clone calls itself b1, however new it is.
-_PLACING_FLAGS = {"--n-gpu-layers", "--n-cpu-moe", "--cpu-moe", "--override-tensor", "--device"}
+_PLACING_FLAGS = {
+    "--n-gpu-layers",
+    "--n-cpu-moe",
+    "--cpu-moe",
+    "--n-cpu-ffn",
+    "--override-tensor",
+    "--device",
+}
 _VRAM_SETTINGS = (
     "context_tokens", "slots", "cache_type_k", "cache_type_v", "flash_attention", "kv_on_gpu",
-    "ubatch", "swa_full",
+    "ubatch", "swa_full", "drafting",
 )  # fmt: skip
 _USUAL_BITS_PER_WEIGHT = 4.9
 USUAL_HOST = Host(Processor(logical_cpus=16, features=("avx2",)))
@@ -52,7 +60,7 @@ class Setup:
     gpus: tuple[Gpu, ...] = ()
     """Those that hold the split's GPU layers, or that would if it had any."""
     flags: Mapping[str, str] = field(default_factory=dict)
-    """For what `settings` leaves out: threads and drafting."""
+    """For what `settings` leaves out: the threads."""
     cores: Cores | None = None
     quota_cpus: float | None = None
     room: Room | None = None
@@ -88,7 +96,7 @@ class Setup:
             flash_attention=settings.flash_attention,
             tensor_parallel=settings.split_mode == "tensor" and len(gpus) > 1,
             slots=max(busy_slots, 1),
-            draft=draft_of(self.flags, shape, accepted_share),
+            draft=draft_of(settings, shape, accepted_share),
             vocabulary=shape.vocabulary,
         )
         return token_budget(step)
@@ -144,19 +152,22 @@ def setup_of(
     server: Server, footprint: Footprint, host: Host | None, gpus: Sequence[Gpu] = ()
 ) -> Setup | Missing:
     """Of a running server. `gpus` are all the machine's, for a change that begins to use them."""
-    if host is None or server.launch.pid is None or "--rpc" in server.launch.flags:
+    saved = server.log is not None and server.log.saved
+    if "--rpc" in server.launch.flags or not (saved or (host and server.launch.pid)):
         return Missing("the hardware of another machine")
     if not server.launch.traits.runs_gguf:
         return Missing("the speed of servers that are not built on llama.cpp")
     if footprint.split is None:
         return Missing("where the weights are" if server.model else "the model's header")
-    held = tuple(holding.gpu for holding in footprint.holdings)
+    if saved and not is_whole(footprint.split, footprint.settings):
+        return Missing("the CPU and RAM of the machine that wrote this log")
+    held = tuple(gpus) if saved else tuple(holding.gpu for holding in footprint.holdings)
     build = _BUILD.match(server.props.version or "")
     quota = server.cgroup.quota if server.cgroup else None
     return Setup(
         split=footprint.split,
         settings=footprint.settings,
-        host=host,
+        host=host or USUAL_HOST,
         gpus=held if held or footprint.split.on_gpu else tuple(usable_gpus(gpus)),
         flags=server.launch.flags,
         cores=server.cores,
@@ -167,6 +178,7 @@ def setup_of(
     )
 
 
+@lru_cache(maxsize=32)
 def usual_speed_up(split: Split, settings: Settings, after: Settings) -> float:
     """How many times faster decode gets on an ordinary desktop, for unknown hardware."""
     setup = Setup(split, settings, USUAL_HOST, (USUAL_GPU,))

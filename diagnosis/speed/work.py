@@ -1,7 +1,6 @@
 """What a token takes on each side of a split, and what proposing one takes."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES, Settings
 from spilltop.diagnosis.memory.shape import Layer, Shape
@@ -13,10 +12,8 @@ _SOFTMAX_PRODUCTS = 400
 _STATE_PASSES = 4
 """A CPU copies a recurrent state in, updates it and copies it back."""
 
-_DRAFT_LENGTH_FLAGS = ("--spec-draft-n-max", "--draft-max", "--draft-n", "--draft")
-_DEFAULT_DRAFT_TOKENS = 3
 _MOST_DRAFT_TOKENS = 256
-# A separate draft's header is not read. The usual one is the smallest model of its family.
+# For a draft whose header was not read. The usual one is the smallest model of its family.
 _USUAL_DRAFT_BYTES = 600e6
 _USUAL_DRAFT_LAYERS = 24
 _MOST_DRAFT_SHARE = 0.25
@@ -47,17 +44,19 @@ def crossings_of(split: Split, settings: Settings) -> int:
     return kept + (0 if settings.kv_on_gpu else len(split.on_gpu))
 
 
-def draft_of(flags: Mapping[str, str], shape: Shape, accepted_share: float | None) -> Draft | None:
+def draft_of(settings: Settings, shape: Shape, accepted_share: float | None) -> Draft | None:
     """None without a model that drafts. Drafts from n-grams are rare, and cost next to nothing."""
-    kinds = flags.get("--spec-type", "draft-simple" if "--model-draft" in flags else "")
-    length = next((flags[name] for name in _DRAFT_LENGTH_FLAGS if name in flags), "")
-    tokens = int(length) if length.isdecimal() and len(length) < 6 else _DEFAULT_DRAFT_TOKENS
-    if "draft-" not in kinds or not tokens:
+    drafting = settings.drafting
+    if drafting is None or not drafting.tokens:
         return None
-    tokens = min(tokens, _MOST_DRAFT_TOKENS)
-    if "draft-simple" in kinds:
-        size = min(_USUAL_DRAFT_BYTES, _MOST_DRAFT_SHARE * shape.weight_bytes)
-        return Draft(tokens, size, min(_USUAL_DRAFT_LAYERS, len(shape.layers)), accepted_share)
+    tokens = min(drafting.tokens, _MOST_DRAFT_TOKENS)
+    if drafting.has_model and not drafting.mtp:
+        usual = min(_USUAL_DRAFT_BYTES, _MOST_DRAFT_SHARE * shape.weight_bytes)
+        size = shape.draft.weight_bytes if shape.draft else usual
+        layers = (
+            len(shape.draft.layers) if shape.draft else min(_USUAL_DRAFT_LAYERS, len(shape.layers))
+        )
+        return Draft(tokens, size, layers, accepted_share)
     # MTP and its like run about one block of the model's own size, and then its output layer.
     block, output = shape.layers[0], shape.layers[-1]
     size = block.weight_bytes - (1 - shape.active_expert_share) * block.expert_bytes

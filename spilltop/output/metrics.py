@@ -211,7 +211,7 @@ def _server_memory(server: ServerFrame) -> Iterator[Series]:
         yield "server_cpu_weight_bytes", placement.cpu_weight_bytes, {}
         yield "server_placement_estimated", placement.estimate, {}
     memory = server.memory
-    for place, usage in (("vram", memory.vram), ("ram", memory.ram)):
+    for place, usage in (("vram", memory.vram), ("ram", memory.ram), ("remote", memory.remote)):
         if usage:
             yield "server_memory_bytes", usage.weight_bytes, {"place": place, "use": "weights"}
             yield "server_memory_bytes", usage.kv_bytes, {"place": place, "use": "kv"}

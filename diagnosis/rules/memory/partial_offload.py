@@ -10,15 +10,17 @@ from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.frame.memory import Placement
 from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
+from spilltop.diagnosis.memory.drafting import with_fewer_drafts, without_drafting
 from spilltop.diagnosis.memory.settings import Settings
 from spilltop.diagnosis.memory.split import split_for
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.memory.vram_contention import contention
-from spilltop.diagnosis.text import counted, plain, size
+from spilltop.diagnosis.text import MIB, counted, plain, size
 
 # A title omits the layers if the CPU's share of the bytes is this far above its share of them.
 MISLEADING_GAP = 0.3
+DRAFTING_SHARE = 0.5  # of the weights on the CPU: drafting that holds this much is their cause
 # Bits a weight, of the quants that are still worth running.
 QUANTS = (
     ("Q6_K", 6.6),
@@ -53,6 +55,10 @@ def judge(case: Case) -> Answer:
         return CannotTell("nothing readable shows where the weights are")
     if placement.gpu_layers == 0:
         return None
+    if placement.cpu_weight_bytes is None and (missing := _layers_on_cpu(placement)):
+        cause = _cause_unmeasured(case)  # as from a log that was cut before its buffers
+        title = f"{missing} of {placement.total_layers} layers on the CPU: {cause.words}"
+        return Firing(cause.severity, title, _evidence(case, placement, None), cause.fixes)
     if not placement.cpu_weight_bytes and footprint.settings.kv_on_gpu:
         return CLEAR
     if not footprint.gpu_in_use:
@@ -75,6 +81,11 @@ def _lost_time_share(case: Case, fixes: tuple[Fix, ...]) -> float | None:
     return max(1 - min(b.seconds for b in after) / now.seconds, 0) if now and after else None
 
 
+def _layers_on_cpu(placement: Placement) -> int:
+    on_gpu, total = placement.gpu_layers, placement.total_layers
+    return max(total - on_gpu, 0) if on_gpu and total else 0
+
+
 def _what(case: Case, placement: Placement) -> str:
     about = "~" if placement.estimate else ""
     if not placement.cpu_weight_bytes:
@@ -82,7 +93,7 @@ def _what(case: Case, placement: Placement) -> str:
         return f"The KV cache ({size(kv_bytes)}) is" if kv_bytes else "The KV cache is"
     weight = about + size(placement.cpu_weight_bytes)
     total = placement.total_layers or 0
-    missing = total - placement.gpu_layers if placement.gpu_layers else 0
+    missing = _layers_on_cpu(placement)
     if placement.cpu_expert_layers and not missing:
         return f"{weight} of experts"
     byte_share = placement.cpu_weight_bytes / (
@@ -108,6 +119,8 @@ def _cause(planner: Planner) -> _Cause:
     smaller = [planner.fix(each) for each in planner.smaller_caches(search.all_on_gpu(now))]
     if others := contention(planner.case):
         return _Cause(f"others hold {size(others.held_bytes)}", (*smaller[:1], others.fix))
+    if drafting := _drafting_to_blame(planner, smaller):
+        return drafting
     gain = planner.speed_up(best)
     # Whoever has fitted the experts around a context by hand has chosen that context.
     chosen = (now.n_cpu_moe or now.cpu_patterns) and now.pools == 1 and gain < MATERIAL_SPEED_UP
@@ -133,6 +146,19 @@ def _cause(planner: Planner) -> _Cause:
     )
 
 
+def _drafting_to_blame(planner: Planner, smaller_caches: list[Fix]) -> _Cause | None:
+    now, held = planner.now, planner.case.footprint.memory.drafting_bytes
+    if not now.drafting or not held or held < DRAFTING_SHARE * planner.split.cpu_weight_bytes:
+        return None
+    by_experts = planner.case.dialect.has("--n-cpu-moe")
+    fewer = with_fewer_drafts(planner.shape, now, planner.room)
+    none = without_drafting(planner.shape, now, planner.room, by_experts)
+    dropped = planner.fix(none, "gives that to the layers; time it both ways")
+    fixes = (*([planner.fix(fewer)] if fewer else []), *smaller_caches[:1], dropped)
+    name = "MTP" if now.drafting.mtp else "the draft model"
+    return _Cause(f"{name} takes {size(held)}", (*fixes, _smaller_model(planner)))
+
+
 def _with_modest_context(planner: Planner) -> Settings:
     now = planner.now
     if not now.slot_context_tokens:
@@ -155,7 +181,12 @@ def _keeping_margin(planner: Planner) -> list[Fix]:
     if cautious.is_whole(cautious.best()):
         return [Fix("load the model again, now that the VRAM is free")]
     smaller = cautious.smaller_caches(search.all_on_gpu(planner.now))
-    return [planner.fix(settings, "keeps the margin too") for settings in smaller]
+    fixes = [planner.fix(settings, "keeps the margin too") for settings in smaller]
+    if planner.case.footprint.places_at_each_load:
+        fixes.append(
+            Fix("lets it use that VRAM", {"--fit-target": planner.room.margin_bytes // MIB})
+        )
+    return fixes
 
 
 def _setting_to_blame(planner: Planner) -> str:
@@ -164,7 +195,7 @@ def _setting_to_blame(planner: Planner) -> str:
     cautious = _with_fit_margin(planner)
     allowed = cautious.best()
     held_back = not planner.is_whole(allowed) and planner.speed_up(allowed) < MATERIAL_SPEED_UP
-    if held_back and planner.case.traits.has_fit:
+    if held_back and (planner.case.traits.has_fit or planner.case.footprint.places_at_each_load):
         return f"--fit keeps {size(cautious.room.margin_bytes)} free"
     return "VRAM sits unused"
 
@@ -177,6 +208,8 @@ def _flag_to_blame(case: Case) -> str | None:
     if settings.n_cpu_moe and placement and placement.cpu_expert_layers:
         flag = "--cpu-moe" if "--cpu-moe" in case.server.launch.flags else "--n-cpu-moe"
         return f"set by {name(flag)}"
+    if settings.n_cpu_ffn:
+        return f"set by {name('--n-cpu-ffn')}"
     if settings.cpu_patterns:
         return f"set by {name('--override-tensor')}"
     return None if settings.kv_on_gpu else f"set by {name('--no-kv-offload')}"
@@ -242,6 +275,8 @@ def _evidence(case: Case, placement: Placement, planner: Planner | None) -> tupl
         lines.append(f"each token reads {size(active[1])} from RAM and {size(active[0])} from VRAM")
     if footprint.memory.vram:
         lines.append(advice.describe_usage("in VRAM", footprint.memory.vram))
+    if footprint.memory.remote:
+        lines.append(advice.describe_usage("on RPC devices", footprint.memory.remote))
     if footprint.settings.context_tokens and (kv_bytes := advice.total_kv_bytes(case)):
         lines.append(advice.describe_context(footprint.settings, kv_bytes))
     lines += map(advice.describe_vram, case.gpus)

@@ -35,6 +35,7 @@ def server_blocks(server: ServerFrame) -> Iterator[str]:
             "Placement": _placement(server.placement) if server.placement else UNKNOWN,
             "VRAM": _usage(memory.vram, memory.estimate),
             "RAM": _usage(memory.ram, memory.estimate),
+            "On RPC devices": _usage(memory.remote, memory.estimate),
             "Memory held": cells.known(
                 ("{} of VRAM", cells.size(memory.vram_held_bytes)),
                 ("{} resident", cells.size(memory.resident_bytes)),

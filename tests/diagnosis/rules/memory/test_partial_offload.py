@@ -8,6 +8,7 @@ from spilltop.probes.readings.api import Claim
 from spilltop.probes.readings.log import Buffer, Load, Log
 from tests.support import blueprints as b
 from tests.support.rigs import rig
+from tests.support.scenes import Scene
 
 ID = "partial-offload"
 
@@ -161,3 +162,17 @@ def test_a_tuned_hybrid_rig_is_only_noted(context):
     scene.play("idle")
     assert scene.finding(ID).title.startswith("~44.1 GiB of experts on the CPU")
     assert scene.warnings() == set()
+
+
+def test_a_log_that_only_counts_its_layers_shows_the_offload():
+    scene = Scene(load=Load(offloaded_layers=20, total_layers=41), gpus=rig(b.QWEN3_14B, "").gpus)
+    scene.play("idle", 3)
+    assert scene.finding("partial-offload").title.startswith("21 of 41 layers on the CPU")
+
+
+def test_dense_weights_moved_by_hand_are_blamed_on_their_flag():
+    whole = rig(b.QWEN3_14B, "-c 4096 -ngl 99").with_server(image=None)
+    moved = whole.with_launch(flags=whole.server.launch.flags | {"--n-cpu-ffn": "30"})
+    found = moved.with_gpus(processes=None).finding("partial-offload")
+    assert "--n-cpu-ffn" in found.title
+    assert found.fix_remove == ("--n-cpu-ffn",)

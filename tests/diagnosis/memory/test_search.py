@@ -1,7 +1,7 @@
 from dataclasses import replace
 
+from spilltop.diagnosis.advice.batch import larger_ubatch
 from spilltop.diagnosis.memory import search
-from spilltop.diagnosis.memory.plan import larger_ubatch
 from spilltop.diagnosis.memory.room import Room
 from spilltop.diagnosis.memory.settings import ALL_LAYERS, settings_from
 from spilltop.diagnosis.memory.shape import shape_of

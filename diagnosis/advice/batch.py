@@ -1,0 +1,30 @@
+"""The largest micro-batch that there is room for, or room can be made for."""
+
+from dataclasses import replace
+
+from spilltop.diagnosis.memory.footprint import Footprint
+from spilltop.diagnosis.memory.search import best_placement, fits
+from spilltop.diagnosis.memory.settings import Settings
+from spilltop.diagnosis.speed.setup import usual_speed_up
+
+LARGE_UBATCHES = (4096, 2048, 1024)
+LARGEST_UBATCH = 8192  # Worth its memory only to someone who has tried the others.
+KEPT_DECODE_SPEED = 0.9  # Making room for a batch may cost this much of decode, and no more.
+
+
+def larger_ubatch(footprint: Footprint, by_experts: bool = True) -> Settings | None:
+    """With a larger micro-batch, and the placement that makes room for it."""
+    split, now, room = footprint.split, footprint.settings, footprint.room
+    if split is None or room is None:
+        return None
+    sizes = [size for size in LARGE_UBATCHES if size > now.ubatch] or [LARGEST_UBATCH]
+    for size in sizes if now.ubatch < LARGEST_UBATCH else ():
+        after = placed = replace(now, ubatch=size, batch=max(size, now.batch))
+        if footprint.places_at_each_load:  # so the batch is all that there is to set
+            by_fit = replace(room, margin_bytes=now.fit_margin_bytes or 0)
+            placed = best_placement(split.shape, after, by_fit)
+        elif now.placed_by_server or not fits(split.shape, after, room):
+            after = placed = best_placement(split.shape, after, room, by_experts)
+        if usual_speed_up(split, now, placed) >= KEPT_DECODE_SPEED:
+            return after
+    return None
