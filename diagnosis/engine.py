@@ -8,12 +8,14 @@ from spilltop.diagnosis.activity.interval import Interval, interval_between
 from spilltop.diagnosis.frame import Frame, ServerFrame
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.frame.machine import GpuFrame
+from spilltop.diagnosis.history.comparison import compare_with_past
 from spilltop.diagnosis.rules.listed import RULES
 from spilltop.diagnosis.rules.runner import ranked
+from spilltop.diagnosis.runs.crash_findings import LABELS
+from spilltop.diagnosis.runs.crashes import Crashes
 from spilltop.diagnosis.runs.history import Run, RunHistory
-from spilltop.diagnosis.runs.oom_kills import OomKills
 from spilltop.diagnosis.server import ServerDiagnosis
-from spilltop.diagnosis.verdict import NO_SERVER
+from spilltop.diagnosis.verdict import NO_SERVER, verdict_of
 from spilltop.probes.readings.gpu import Gpu
 from spilltop.probes.readings.sample import Launch, Sample, Server
 
@@ -26,7 +28,7 @@ class Diagnosis:
         self._servers: dict[Run, ServerDiagnosis] = {}
         self._machine: ServerDiagnosis | None = None
         self._history = RunHistory()
-        self._oom_kills = OomKills(ignored)
+        self._crashes = Crashes(ignored)
         self._previous: Sample | None = None
         self._began_at = 0.0
 
@@ -52,9 +54,10 @@ class Diagnosis:
         if not servers:
             verdict, found = self._diagnose_machine(interval)
             verdicts, findings = [verdict], list(found)
-        for finding, verdict in self._oom_kills.update(self._previous, sample, servers):
-            findings.insert(0, finding)
-            verdicts.insert(0, verdict)
+        running = dict(zip(runs, zip(sample.servers, servers, strict=True), strict=True))
+        crashes = self._crashes.update(sample, running)
+        findings[:0] = crashes
+        verdicts[:0] = (verdict_of(f, LABELS[f.id]) for f in crashes if f.severity != "info")
         self._previous = sample
         return Frame(
             time=round(sample.wall_time, 3),
@@ -73,8 +76,9 @@ class Diagnosis:
     ) -> tuple[ServerFrame, tuple[Finding, ...]]:
         loads = self._history.loads_by(server.launch)
         frame, findings = self._servers[run].update(server, interval, loads)
+        frame = replace(frame, id=run.server_id)
         comparison = self._history.record(run, server, frame, self._servers[run].fixes)
-        return replace(frame, id=run.server_id, comparison=comparison), findings
+        return replace(frame, comparison=comparison or compare_with_past(server, frame)), findings
 
     def _diagnose_machine(self, interval: Interval) -> tuple[Verdict, tuple[Finding, ...]]:
         """With no server, a live machine's GPU work is someone else's. A dmon log's is not."""

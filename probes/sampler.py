@@ -12,6 +12,7 @@ from spilltop.probes.discovery.target import Target
 from spilltop.probes.gpu import GpuProbe
 from spilltop.probes.polling.server import ServerProbe, Shared
 from spilltop.probes.profilers import Profilers
+from spilltop.probes.readings.exit import Exit
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.sample import Sample, Server
 from spilltop.probes.readings.source import SourceStatus
@@ -36,6 +37,9 @@ class Sampler:
         self._scans = Background("discovery", target.scan, SCAN_PERIOD_S, self._budget["discovery"])
         self._machine = None if target.remote else _Machine(interval_s, self._budget)
         self._probes: dict[tuple[int | None, float], ServerProbe] = {}
+        self._gone: set[tuple[int | None, float]] = set()
+        """Those that discovery has yet to miss."""
+        self._leaving: list[ServerProbe] = []
         self._closed = threading.Event()
 
     def samples(self) -> Iterator[Sample]:
@@ -56,7 +60,12 @@ class Sampler:
     def close(self) -> None:
         self._closed.set()
         self._scans.close()
-        for source in (*self._probes.values(), self._machine, self._shared.profilers):
+        for source in (
+            *self._probes.values(),
+            *self._leaving,
+            self._machine,
+            self._shared.profilers,
+        ):
             if source:
                 source.close()
 
@@ -68,10 +77,14 @@ class Sampler:
         taken_at, wall_time = time.monotonic(), time.time()
         servers: list[Server] = []
         statuses: list[SourceStatus] = []
-        for probe in self._probes.values():
+        for key, probe in list(self._probes.items()):
             if reading := probe.read(survey):
                 servers.append(reading[0])
                 statuses += reading[1]
+            else:
+                self._gone.add(key)
+                self._leaving.append(self._probes.pop(key))
+        exits = tuple(self._read_exits())
         host = None
         if self._machine:
             host = self._machine.read(list(self._probes.values()))
@@ -81,12 +94,25 @@ class Sampler:
                 *self._machine.gpus.statuses(),
             )
         statuses.append(self._budget.status())
-        return Sample(taken_at, wall_time, host, survey, tuple(servers), tuple(statuses))
+        sources = tuple(statuses)
+        return Sample(taken_at, wall_time, host, survey, tuple(servers), sources, exits=exits)
+
+    def _read_exits(self) -> Iterator[Exit]:
+        for probe in list(self._leaving):
+            if ended := probe.read_exit():
+                yield ended
+            if not (ended and ended.pending):
+                self._leaving.remove(probe)
+                threading.Thread(target=probe.close, daemon=True).start()
 
     def _follow_discovery(self) -> None:
         wanted = {(f.launch.pid, f.launch.started_at): f for f in self._scans.newest or ()}
+        self._gone &= wanted.keys()
+        wanted = {key: found for key, found in wanted.items() if key not in self._gone}
         for key, probe in list(self._probes.items()):
-            if key not in wanted or wanted[key].launch != probe.found.launch:
+            if key not in wanted:
+                self._leaving.append(self._probes.pop(key))
+            elif wanted[key].launch != probe.found.launch:
                 threading.Thread(target=self._probes.pop(key).close, daemon=True).start()
         for key in wanted.keys() - self._probes.keys():
             found, target = wanted[key], self._target

@@ -71,6 +71,8 @@ def moment_between(before: Server | None, after: Server, interval: Interval) -> 
         resident_growth_bytes_per_s=growth,
         host=interval.sample.host,
         cgroup=after.cgroup,
+        server=after,
+        time=interval.sample.wall_time,
     )
 
 

@@ -6,11 +6,14 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from spilltop.diagnosis.activity.loading import LoadMeter
 from spilltop.diagnosis.activity.non_inference import LoadWatch, draws_a_desktop
 from spilltop.diagnosis.frame.cpu import CpuUse
+from spilltop.diagnosis.frame.loading import Loading
 from spilltop.diagnosis.frame.machine import PagingRates, Pressure
 from spilltop.diagnosis.frame.phase import Phase, WorkPhase
 from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.sample import Server
 from spilltop.probes.readings.system import Cgroup, Host, Resource
 
 # A median over this span turns 3 s after a change, which leaves the debounce time to raise
@@ -44,6 +47,9 @@ class Moment:
     """How long a decoding request has gone without a token while another one prefills."""
     host: Host | None = None
     cgroup: Cgroup | None = None
+    server: Server | None = None
+    time: float = 0.0
+    """At its end, by the clock of `Request.start_time`."""
 
 
 class Window:
@@ -85,6 +91,9 @@ class Evidence:
         self.decode = Window(enough_s)
         self.unbroken_s = math.inf
         """How long the latest stretch of work has lasted. The first may have begun long ago."""
+        self.loading: Loading | None = None
+        """Of the load that goes on now, once it has been seen to move."""
+        self._load_meter = LoadMeter()
         self._resting = False
         self._loads = LoadWatch()
 
@@ -97,6 +106,8 @@ class Evidence:
 
         A phase guessed from the GPU's meters must not be used to judge those meters.
         """
+        if moment.server:
+            self.loading = self._load_meter.update(moment.server, moment.phase, moment.duration_s)
         phased = busy and phase_is_independent and moment.phase in ("prefill", "decode")
         working = phased or (not self._is_not_inference(moment) and busy)
         if working:

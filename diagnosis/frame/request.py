@@ -87,3 +87,8 @@ class Request(Struct, frozen=True):
     prefill_progress: float | None = None
     prefill_needed_s: float | None = None
     """Of a prefill that runs, or was cancelled: the time that the whole of it takes."""
+
+    @property
+    def end_time(self) -> float:
+        """Its start, until its duration is known."""
+        return self.start_time + (self.duration_s or 0)

@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -85,6 +86,10 @@ class LoadedModel:
             )
             return
         self.model = replace(model, files=tuple(_as_mapped(file, prefix) for file in model.files))
+        draft = self._launch.flags.get("--model-draft")
+        if draft and (file := Path(read_link(f"/proc/{self._pid}/cwd") or "", draft)).is_absolute():
+            with suppress(GgufError):  # then its memory is taken to stay, as a projector's is
+                self.model = replace(self.model, draft=read_model(Path(f"{prefix}{file}")))
         self._model_status = self._status("model", "ok", path)
 
     def _status(self, name: str, state: SourceState, detail: str, remedy: str = "") -> SourceStatus:

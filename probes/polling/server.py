@@ -15,17 +15,21 @@ from spilltop.probes.polling.passive import PassiveReader
 from spilltop.probes.polling.poller import Poller
 from spilltop.probes.polling.segments import SentSegments
 from spilltop.probes.profilers import Profilers
+from spilltop.probes.readings.exit import Exit
 from spilltop.probes.readings.gpu import GpuSurvey
+from spilltop.probes.readings.log import Log
 from spilltop.probes.readings.sample import Server
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.readings.system import Process
 from spilltop.probes.runtime.budget import Budget
 from spilltop.probes.runtime.files import to_int
 from spilltop.probes.system.cgroup import CgroupProbe
+from spilltop.probes.system.exit_status import ExitStatus
 from spilltop.probes.system.process import ProcessProbe
 
 WORKING_CPUS = 0.1
 WORKING_SM_PERCENT = 10
+LONGEST_EXIT_S = 10.0
 STARVED_CPUS = 0.2  # run-queue wait from which it is worth finding out who else runs
 
 
@@ -56,6 +60,8 @@ class ServerProbe:
             self._poller = Poller(found, new_client, key, remote, shared.interval_s, budget["http"])
         self._reader = self._poller or PassiveReader(found, budget["discovery"])
         self._process = ProcessProbe(pid, launch.started_at) if pid else None
+        self._exit_status = ExitStatus(pid, found.uid) if pid else None
+        self._last_words: tuple[float, Log | None] | None = None
         self._cgroup = CgroupProbe(pid) if pid else None
         self._workers = (
             Workers(pid, budget["discovery"]) if pid and found.kind.has_workers else None
@@ -119,9 +125,21 @@ class ServerProbe:
         others = (self._log, self._profiler, self._native_profiler)
         return server, (*known.statuses, *(source.status() for source in others if source))
 
+    def read_exit(self) -> Exit | None:
+        """For a server that has gone. The first call waits a moment for the end of its log."""
+        if self._exit_status is None:
+            return None
+        if self._last_words is None:
+            if self._log:
+                self._log.close()
+            self._last_words = time.monotonic(), self._log.read() if self._log else None
+        (gone_at, log), status = self._last_words, self._exit_status.read()
+        is_overdue = time.monotonic() - gone_at > LONGEST_EXIT_S
+        return replace(status, pending=status.pending and not is_overdue, log=log)
+
     def close(self) -> None:
-        sources = (self._reader, self._workers, self._profiler, self._native_profiler, self._log)
-        for source in sources:
+        profilers = (self._profiler, self._native_profiler)
+        for source in (self._reader, self._workers, *profilers, self._log, self._exit_status):
             if source:
                 source.close()
 

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from spilltop.probes.readings.api import Api, ApiState, Props
+from spilltop.probes.readings.exit import Exit
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.kinds import Kind as Kind
 from spilltop.probes.readings.kinds import Traits, traits_of
@@ -97,3 +98,4 @@ class Sample(Struct, frozen=True):
     survey: GpuSurvey = GpuSurvey()
     servers: tuple[Server, ...] = ()
     sources: tuple[SourceStatus, ...] = ()
+    exits: tuple[Exit, ...] = ()

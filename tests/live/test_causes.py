@@ -85,10 +85,10 @@ def test_a_prompt_whose_start_changes_is_flagged_and_a_stable_one_is_not(serve, 
         conversation += random_prompt(20)
         server.complete(conversation, 2)
     watcher.until(lambda frame: "prompt-cache-miss" in frame["verdict"]["checked"], "a pass")
-    for clock in range(260, 262):
+    for clock in range(260, 263):
         conversation += random_prompt(20)
         server.complete([clock, *conversation], 2)
-    assert "old prompt tokens again" in watcher.until_finding("prompt-cache-miss")["title"]
+    assert "the prompt at its start" in watcher.until_finding("prompt-cache-miss")["title"]
 
 
 def test_thrashing_is_flagged_with_its_limit_but_a_load_and_a_copy_are_not(

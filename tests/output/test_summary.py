@@ -14,6 +14,7 @@ FINDING = "threads-oversubscribed"
 def restarted(threads):
     scene = Scene(cores=2, flags={"--model": "m.gguf", "--threads": "8", "--port": "8080"})
     scene.play("decode", tokens_per_s=4, **CROWDED)
+    scene.play("idle", 1)
     flags = scene.launch.flags | {"--threads": str(threads), "--port": "9931"}
     scene.launch = replace(scene.launch, pid=PID + 1, flags=flags)
     scene.play("loading", 1)

@@ -2,8 +2,11 @@
 
 MODULES = (
     "server_stalled",
+    "request_failed",
     "reload_churn",
+    "slow_load",
     "prompt_cache_miss",
+    "speculation_loss",
     "queueing",
     "small_batch",
 )

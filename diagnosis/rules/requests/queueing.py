@@ -3,13 +3,17 @@
 from dataclasses import replace
 
 from spilltop.diagnosis.advice.fix import Fix
-from spilltop.diagnosis.memory.search import fits
+from spilltop.diagnosis.advice.slots import more_slots
+from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.workload import lasted_s
 from spilltop.diagnosis.text import counted, duration
+from spilltop.probes.readings.sample import Server
 
 HELD_S = 3.0  # a stream that stops for this long looks broken
 QUEUED_S = 2.0
+RECENT_REQUESTS = 5
 SMALLEST_BATCH = 128
 MOST_NEW_SLOTS = 4  # at a time: a batch job would fill any number
 
@@ -19,22 +23,55 @@ def judge(case: Case) -> Answer:
         return None
     work = case.evidence.work
     if not work.enough:
-        return TOO_LITTLE_WORK
+        return _waited(case) or TOO_LITTLE_WORK
     held_s = max(moment.decode_held_s for moment in work.moments)
     if held_s >= HELD_S:
         return _behind_prefill(case, held_s)
     queued = work.median(lambda moment: moment.queued_requests)
     if queued is not None and queued >= 1:
         waiting = round(queued)
-        return _for_slot(case, waiting, f"{counted(waiting, 'request')} in the server's queue")
-    if queued is None and case.requests and (case.requests[-1].queued_s or 0) >= QUEUED_S:
-        waited = duration(case.requests[-1].queued_s or 0)
-        return _for_slot(case, 1, f"the last request arrived at least {waited} before its turn")
+        proof = f"{counted(waiting, 'request')} in the server's queue"
+        if any(moment.server and _counts_connections(moment.server) for moment in work.moments):
+            proof = f"up to {counted(waiting, 'request')} more than it serves await an answer"
+        return _for_slot(case, waiting, proof)
+    if waited := _waited(case):
+        return waited
     if queued is not None:
         return CLEAR
     if case.dialect.has("--metrics"):
         return CannotTell("a queue shows live only with --metrics")
     return CannotTell("this server does not report its queue")
+
+
+def _counts_connections(server: Server) -> bool:
+    polls = server.api.polls if server.api else ()
+    return any(poll.totals and poll.totals.waiting_is_bound for poll in polls)
+
+
+def _waited(case: Case) -> Firing | None:
+    """The queue as the requests tell of it afterwards."""
+    recent = case.requests[-RECENT_REQUESTS:]
+    waits_s = [_wait_s(request, case) for request in recent]
+    if not (waiting := sum(wait_s >= QUEUED_S for wait_s in waits_s)):
+        return None
+    whole_s = sum(
+        request.duration_s or wait_s + lasted_s(request)
+        for request, wait_s in zip(recent, waits_s, strict=True)
+    )
+    proof = f"{waiting} of the last {len(recent)} waited, one for {duration(max(waits_s))} or more"
+    return replace(_for_slot(case, waiting, proof), lost_time_share=min(sum(waits_s) / whole_s, 1))
+
+
+def _wait_s(request: Request, case: Case) -> float:
+    """Ollama's daemon may time only the whole call. Then the calls' ends show a slot come free."""
+    if request.queued_s or request.slot is not None or not request.duration_s:
+        return request.queued_s or 0
+    ends = sorted(
+        r.end_time for r in case.requests if r.duration_s and r.end_time < request.end_time
+    )
+    slots = case.footprint.settings.slots
+    ready = request.start_time + (request.budget_s.load or 0)
+    return max(ends[-slots] - ready, 0) if case.traits.has_daemon and len(ends) >= slots else 0
 
 
 def _behind_prefill(case: Case, held_s: float) -> Firing:
@@ -65,22 +102,8 @@ def _for_slot(case: Case, waiting: int, proof: str) -> Firing:
         "warning",
         f"Requests wait for a slot: the server has {case.footprint.settings.slots}",
         (proof,),
-        (*_more_slots(case, min(waiting, MOST_NEW_SLOTS)), Fix("send fewer at once")),
+        (*more_slots(case, min(waiting, MOST_NEW_SLOTS)), Fix("send fewer at once")),
     )
-
-
-def _more_slots(case: Case, count: int) -> list[Fix]:
-    now, split, room = case.footprint.settings, case.footprint.split, case.footprint.room
-    slots, tokens = now.slots + count, now.slot_context_tokens
-    # Giving -np alone would divide the context.
-    shared = Fix("serves them from one pool of context", {"--parallel": slots, "--kv-unified": ""})
-    if not tokens:
-        return [shared if now.kv_unified else Fix("serves them together", {"--parallel": slots})]
-    flags: dict[str, str | int] = {"--parallel": slots, "--ctx-size": tokens * slots}
-    apart = Fix("serves them together, if the larger KV cache fits", flags)
-    after = replace(now, slots=slots, context_tokens=tokens * slots)
-    crowded = split and room and not fits(split.shape, after, room)
-    return [shared, apart] if now.kv_unified or crowded else [apart]
 
 
 RULE = Rule("queueing", "QUEUE", judge, symptom_of=("thrashing", "cpu-fallback"))

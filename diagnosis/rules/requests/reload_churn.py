@@ -4,14 +4,18 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.workload import lasted_s
 from spilltop.diagnosis.runs.history import Run, changed_settings
 from spilltop.diagnosis.text import duration, setting
 
 RELOADS = 2  # one is someone trying a setting
 WITHIN_S = 300.0  # Ollama's default keep-alive: slower loads than this are its ordinary unloading
 AT_ONCE_S = 3.0  # a load this soon after an unload was what caused it
+IDLING_WITHIN_S = 7200.0
+FELT_S = 2.0
 LISTED = 4
 
 
@@ -23,7 +27,7 @@ class _Reload(NamedTuple):
 def judge(case: Case) -> Answer:
     loads = [run for run in case.loads if run.launch.manager_pid]
     if not loads:
-        return None
+        return _after_idling(case, case.requests)
     now = max(run.seen_at for run in case.loads)
     reloads = [
         _Reload(before, run)
@@ -33,7 +37,11 @@ def judge(case: Case) -> Answer:
     own = next((_model(run) for run in loads if run.launch == case.server.launch), None)
     is_unaffected = own is not None and own not in {_model(reload.after) for reload in reloads}
     if len(reloads) < RELOADS or is_unaffected:
-        return CLEAR
+        # Between two runs the manager stands in for the model that it had last.
+        model = own or (None if case.server.launch.manager_pid else _model(loads[-1]))
+        runs = [run.frame for run in loads if run.frame and run.frame.model == model]
+        requests = [request for frame in runs[1:] for request in frame.requests]
+        return _after_idling(case, requests) or CLEAR
     cause, fixes = _cause(case, reloads[-1], loads)
     span = duration(reloads[-1].after.began_at - reloads[0].before.seen_at)
     return Firing(
@@ -41,6 +49,24 @@ def judge(case: Case) -> Answer:
         f"{len(reloads)} reloads in {span}: {cause}",
         tuple(map(_describe, reloads[-LISTED:])),
         fixes,
+    )
+
+
+def _after_idling(case: Case, requests: Sequence[Request]) -> Firing | None:
+    """Unloading an idle model is ordinary, until the loads are much of what the user waits for."""
+    recent = [r for r in requests if case.now.time - r.start_time <= IDLING_WITHIN_S]
+    loads_s = [r.budget_s.load for r in recent if r.budget_s.load and r.budget_s.load >= FELT_S]
+    if len(loads_s) < RELOADS:
+        return None
+    whole_s = sum(r.duration_s or (r.budget_s.load or 0) + lasted_s(r) for r in recent)
+    sleeps = "--sleep-idle-seconds"
+    awake = Fix("keeps it loaded", remove=(sleeps,))
+    return Firing(
+        "warning",
+        f"The model is unloaded when idle, and a request then waits {duration(loads_s[-1])}",
+        (f"{len(loads_s)} of the last {len(recent)} requests waited for it to load again",),
+        (awake if sleeps in case.server.launch.flags else case.dialect.keep_loaded(),),
+        lost_time_share=min(sum(loads_s) / whole_s, 1),
     )
 
 

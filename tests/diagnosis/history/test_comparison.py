@@ -1,11 +1,10 @@
 import pytest
 
-from spilltop.diagnosis.history.comparison import compare_with_past
 from tests.support.past import Served
 
 
 def compared(scene):
-    return compare_with_past(scene.samples[-1].servers[0], scene.frame.servers[0])
+    return scene.frame.servers[0].comparison
 
 
 def test_a_remembered_run_is_the_before():

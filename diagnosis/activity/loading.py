@@ -1,0 +1,62 @@
+"""How far a model's load has come, by the bytes that its process has read or taken into RAM."""
+
+from dataclasses import dataclass
+
+from spilltop.diagnosis.activity.rates import rise
+from spilltop.diagnosis.frame.loading import Loading
+from spilltop.diagnosis.frame.phase import Phase
+from spilltop.diagnosis.text import MIB
+from spilltop.probes.readings.sample import Server
+
+MOVING_BYTES_PER_S = MIB
+
+
+@dataclass
+class _Counter:
+    level_bytes: int | None = None
+    gained_bytes: float = 0
+    moving_s: float = 0
+    """A load also plans, repacks and warms up, which is no time spent reading."""
+
+    def add(self, level_bytes: int | None, seconds: float) -> None:
+        gain = rise(self.level_bytes, level_bytes) or 0
+        if seconds and gain >= MOVING_BYTES_PER_S * seconds:
+            self.gained_bytes += gain
+            self.moving_s += seconds
+        self.level_bytes = level_bytes
+
+
+class LoadMeter:
+    """Reads miss a cached file and another user's, and RAM misses what goes straight to a GPU."""
+
+    def __init__(self) -> None:
+        self._read, self._resident = _Counter(), _Counter()
+        self._total_bytes = 0
+        self._read_before_bytes = 0
+        """A server that wakes has read its model once already."""
+
+    def update(self, server: Server, phase: Phase, seconds: float) -> Loading | None:
+        if (process := server.process) is None:
+            return None
+        if phase != "loading":
+            self._read, self._resident = _Counter(), _Counter()
+            if phase == "sleeping":
+                self._read_before_bytes = process.disk_read_bytes or 0
+            return None
+        if server.model and not self._total_bytes:
+            self._total_bytes = sum(tensor.size_bytes for tensor in server.model.tensors)
+        read = process.disk_read_bytes
+        self._read.add(read and read - self._read_before_bytes, seconds)
+        self._resident.add((process.anonymous_bytes or 0) + (process.file_bytes or 0), seconds)
+        counter = max(self._read, self._resident, key=lambda counter: counter.gained_bytes)
+        if not counter.moving_s:
+            return None
+        total, rate = self._total_bytes or None, counter.gained_bytes / counter.moving_s
+        loaded = counter.level_bytes or 0
+        return Loading(
+            loaded_bytes=min(loaded, total or loaded),
+            total_bytes=total,
+            bytes_per_s=round(rate),
+            measured_s=round(counter.moving_s, 1),
+            left_s=total and round(max(total - loaded, 0) / rate, 1),
+        )

@@ -1,0 +1,204 @@
+"""Requests are refused, cut short or given up on."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.slots import more_context
+from spilltop.diagnosis.frame.finding import Severity, Suspect
+from spilltop.diagnosis.frame.request import Failure, FailureKind, Request
+from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
+from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.text import counted, duration
+
+MENDED_AFTER_REQUESTS = 3
+FORGOTTEN_AFTER_S = 3600.0
+
+SHORTEST_PATIENCE_S = 2.0  # an editor's completion is cancelled by the next key
+# A timer gives up after the same time, and a hand does not. In prefill it waits for a batch's end.
+SAME_PATIENCE_IN_PREFILL, SAME_PATIENCE_IN_DECODE = 0.1, 0.05
+SURE_ATTEMPTS = 3
+# Fewer attempts will do where the wait was as long as timeouts are, and the retry prompt.
+USUAL_PATIENCE_S, LONG_PATIENCE_S = 20.0, 55.0
+AT_ONCE_S, BACKOFF_S = 10.0, 60.0
+TIMEOUT_MARGIN = 1.25
+
+_TITLES: dict[FailureKind, str] = {
+    "prompt-too-long": "A prompt was refused as too long",
+    "refused": "A prompt seems to have been refused as too long",
+    "prompt-cut": "A prompt was cut to fit, and its client not told",
+    "reply-cut": "A reply was cut off by a full context",
+    "batch-too-small": "An input was refused as larger than a batch",
+    "pool-full": "Requests failed when the context that they share filled up",
+    "device-lost": "A request failed because the GPU was lost",
+    "out-of-memory": "A request failed for lack of memory",
+    "compute-error": "A request failed while it was computed",
+    "other": "The server answered a request with an error",
+}
+_UNSURE: tuple[FailureKind, ...] = ("refused", "other")
+"""A guess, and what may be one malformed request: alone, they are only a note."""
+
+
+def judge(case: Case) -> Answer:
+    if case.server.api is None:
+        return None
+    requests = [r for r in case.requests if r.outcome not in (None, "running")]
+    if not requests:
+        return CannotTell("no request has ended yet")
+    failed = [request for request in requests if request.failure]
+    cancelled = _timed_out(case, requests)
+    firings = [
+        explain(case, troubled)
+        for explain, troubled in ((_timeout, cancelled), (_failure, failed))
+        if troubled and _stands(case, troubled, requests)
+    ]
+    return min(firings, key=lambda firing: firing.severity == "info", default=CLEAR)
+
+
+def _stands(case: Case, troubled: Sequence[Request], requests: Sequence[Request]) -> bool:
+    """Until requests succeed: a few, and for longer than they did between two failures."""
+    if case.now.time - troubled[-1].end_time > FORGOTTEN_AFTER_S:
+        return False
+    places = [*map(requests.index, troubled), len(requests)]
+    *between, since = (
+        sum(request.outcome == "done" for request in requests[start:end])
+        for start, end in pairwise(places)
+    )
+    return since < max(MENDED_AFTER_REQUESTS, 2 * max(between, default=0))
+
+
+def _timed_out(case: Case, requests: Sequence[Request]) -> list[Request]:
+    """The attempts at one prompt that a client's timer has ended."""
+    cancelled = [
+        request
+        for request in requests
+        if request.outcome == "cancelled"
+        and (request.duration_s or 0) >= SHORTEST_PATIENCE_S
+        and (request.slot is not None or case.traits.has_daemon)
+    ]
+    for place, last in reversed(list(enumerate(cancelled, 1))):
+        if last.decoded_tokens:
+            attempts = [r for r in cancelled[:place] if r.prompt_tokens == last.prompt_tokens]
+            alike = _as_patient(attempts, last, SAME_PATIENCE_IN_DECODE)
+            if len(alike) >= SURE_ATTEMPTS:
+                return alike
+        elif last.attempt > 1:
+            attempts = [r for r in cancelled[:place] if not r.decoded_tokens][-last.attempt :]
+            if _is_timer(attempts):
+                return attempts
+    return cancelled[-1:] if cancelled and _is_doomed(case.requests[-1], cancelled[-1]) else []
+
+
+def _is_timer(attempts: Sequence[Request]) -> bool:
+    last = attempts[-1]
+    if len(attempts) >= SURE_ATTEMPTS:
+        return len(_as_patient(attempts, last, 2 * SAME_PATIENCE_IN_PREFILL)) > 1
+    return (
+        len(_as_patient(attempts, last, SAME_PATIENCE_IN_PREFILL)) > 1
+        and (last.duration_s or 0) >= USUAL_PATIENCE_S
+        and last.start_time - attempts[0].end_time <= BACKOFF_S
+    )
+
+
+def _is_doomed(retry: Request, first: Request) -> bool:
+    """The same prompt came straight back after a long wait, and needs longer than that again."""
+    return (
+        (retry.outcome, retry.attempt) == ("running", 2)
+        and retry.start_time - first.end_time <= AT_ONCE_S
+        and LONG_PATIENCE_S <= (first.duration_s or 0) < (retry.prefill_needed_s or 0)
+    )
+
+
+def _as_patient(attempts: Sequence[Request], last: Request, within: float) -> list[Request]:
+    patience_s = last.duration_s or 0
+    return [r for r in attempts if math.isclose(r.duration_s or 0, patience_s, rel_tol=within)]
+
+
+def _timeout(case: Case, attempts: Sequence[Request]) -> Firing:
+    last = attempts[-1]
+    patience, count = f"{last.duration_s or 0:.0f} s", max(last.attempt, len(attempts))
+    evidence = [f"it has cancelled {counted(count, 'attempt')} at one prompt"]
+    if last.decoded_tokens:
+        title = f"The client gives up after {patience}, in the middle of the reply, and retries"
+        fix = Fix(f"raise the client's timeout well over {patience}, or have it stream the reply")
+        return Firing("warning", title, tuple(evidence), (fix,), lost_time_share=1.0)
+    if last.prefill_progress and last.prompt_tokens:
+        evidence.append(
+            f"the last got {last.prefill_progress:.0%} into {last.prompt_tokens:,} tokens"
+        )
+    if last.cache_miss:
+        evidence.append("each attempt starts over: the cache keeps none of the last one's work")
+    advice = f"raise the client's timeout well over {patience}"
+    if needed_s := max(request.prefill_needed_s or 0 for request in attempts):
+        evidence.append(f"the whole prefill takes about {duration(needed_s)}")
+        timeout_s = TIMEOUT_MARGIN * max(needed_s, last.duration_s or 0)
+        step_s = 60 if timeout_s > 60 else 10
+        advice = (
+            f"raise the client's timeout to {math.ceil(timeout_s / step_s) * step_s} s or more: "
+            f"the prefill needs about {duration(needed_s)}"
+        )
+    verb = "times out" if count > 1 else "seems to time out"
+    title = f"The client {verb} after {patience} and retries: no token is ever made"
+    fixes = (Fix(advice), Fix("send a shorter prompt"))
+    return Firing("warning", title, tuple(evidence), fixes, lost_time_share=1.0)
+
+
+def _failure(case: Case, failed: Sequence[Request]) -> Firing:
+    failures = [request.failure for request in failed if request.failure]
+    last = next((f for f in reversed(failures) if f.kind not in _UNSURE), failures[-1])
+    alike = [failure for failure in failures if failure.kind == last.kind]
+    worst = max(alike, key=lambda failure: failure.tokens or 0)
+    title = _TITLES[last.kind]
+    if worst.tokens and worst.limit_tokens:
+        title += f": {worst.tokens:,} tokens, room for {worst.limit_tokens:,}"
+    elif worst.limit_tokens:
+        title += f" ({worst.limit_tokens:,} tokens)"
+    evidence = [f"{len(alike)} of the last {counted(len(case.requests), 'request')} ended so"]
+    settings = case.footprint.settings
+    if worst.limit_tokens and settings.pools > 1 and last.kind != "batch-too-small":
+        evidence.append(f"the context is divided among {settings.pools} slots")
+    others = (r.error for r in failed if r.failure and r.failure.kind != last.kind)
+    evidence += (f"also: {error}" for error in list(dict.fromkeys(others))[-2:])
+    severity: Severity = "critical" if last.kind == "device-lost" else "warning"
+    why = "it left a nearly full slot just as it was"
+    guess = Suspect("the prompt is longer than the context", why, "the client got HTTP 400")
+    return Firing(
+        "info" if last.kind in _UNSURE and len(alike) < 2 else severity,
+        title,
+        tuple(evidence),
+        _fixes(case, worst),
+        suspects=(guess,) if last.kind == "refused" else (),
+    )
+
+
+def _fixes(case: Case, failure: Failure) -> tuple[Fix, ...]:
+    settings = case.footprint.settings
+    smaller = {"--ubatch-size": max(settings.ubatch // 2, 32)}
+    match failure.kind:
+        case "prompt-too-long" | "refused" | "prompt-cut" | "reply-cut":
+            limit = failure.limit_tokens or settings.slot_context_tokens
+            if failure.kind == "prompt-cut":  # it may be cut to well under the context
+                limit = settings.slot_context_tokens or limit
+            needed = failure.tokens or (limit and 3 * limit // 2)
+            told = f"tell the client that the context is {limit:,} tokens" if limit else ""
+            return (*(more_context(case, needed) if needed else ()), Fix(told or "send less"))
+        case "batch-too-small":
+            batch = 1 << ((failure.tokens or 2 * settings.ubatch) - 1).bit_length()
+            sizes = {"--ubatch-size": batch, "--batch-size": max(batch, settings.batch)}
+            return Fix("takes it in one batch", sizes), Fix("send shorter passages")
+        case "pool-full":
+            larger = {"--ctx-size": 2 * (settings.context_tokens or 0)}
+            pool = [Fix("doubles the pool", larger)] if settings.context_tokens else []
+            return *pool, Fix("makes them wait their turn", {"--parallel": 1}), Fix("send fewer")
+        case "device-lost":
+            return (
+                Fix("a long batch can trip the driver's watchdog", smaller, step="restart it"),
+                Fix("look for a GPU reset in", command="sudo dmesg"),
+            )
+        case "out-of-memory":
+            return Fix("needs less memory to work in", smaller), Fix("use a smaller context")
+    return (Fix("the client's reply and the server's log have the message"),)
+
+
+RULE = Rule("request-failed", "FAILED", judge, immediate=True, symptom_of=("gpu-lost",))

@@ -1,0 +1,194 @@
+"""What is known of a server that has gone, and the words for its crash."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spilltop.diagnosis.advice.dialects import dialect_of
+from spilltop.diagnosis.advice.dialects.neutral import Dialect
+from spilltop.diagnosis.advice.fix import Fix
+from spilltop.diagnosis.advice.wording import advise
+from spilltop.diagnosis.frame import ServerFrame
+from spilltop.diagnosis.frame.finding import Finding, Suspect
+from spilltop.diagnosis.frame.phase import WORKING
+from spilltop.diagnosis.memory.settings import settings_of
+from spilltop.diagnosis.text import duration, size
+from spilltop.probes.readings.exit import Exit
+from spilltop.probes.readings.log import Ending
+from spilltop.probes.readings.sample import Server
+from spilltop.probes.readings.system import Host
+
+OOM_KILLED = "oom-killed"
+SERVER_CRASHED = "server-crashed"
+LABELS = {OOM_KILLED: "KILLED", SERVER_CRASHED: "CRASHED"}
+
+_REASONS = {
+    "load-failed": "the model did not load",
+    "out-of-memory": "it ran out of memory",
+    "device-lost": "the GPU was lost",
+    "gpu-error": "a GPU error",
+    "assertion": "a failed assertion",
+    "segfault": "a segmentation fault",
+    "illegal-instruction": "an illegal instruction",
+    "abort": "it aborted",
+    "bus-error": "a bus error",
+}
+_KINDS = {
+    "SIGSEGV": "segfault",
+    "SIGILL": "illegal-instruction",
+    "SIGABRT": "abort",
+    "SIGBUS": "bus-error",
+}
+
+
+@dataclass
+class Departure:
+    server_id: str
+    server: Server
+    frame: ServerFrame
+    host: Host | None
+    """All three as they were last seen."""
+    at: float
+    time: float
+    exit: Exit | None = None
+    for_memory: bool = False
+    proven: bool = False
+    finding: Finding | None = None
+
+    @property
+    def signal(self) -> str | None:
+        told = "SIGKILL" if any(ending.kind == "killed" for ending in self._endings()) else None
+        return (self.exit and self.exit.signal) or told
+
+    @property
+    def code(self) -> int | None:
+        return self.exit.code if self.exit else None
+
+    @property
+    def has_status(self) -> bool:
+        return self.signal is not None or self.code is not None
+
+    @property
+    def ending(self) -> Ending | None:
+        return next((ending for ending in self._endings() if ending.kind != "killed"), None)
+
+    @property
+    def was_working(self) -> bool:
+        last_words = self.exit.log.requests if self.exit and self.exit.log else ()
+        if last_words:
+            return not all(request.finished for request in last_words)
+        return self.frame.phase in WORKING or any(not r.finished for r in self.frame.requests[-1:])
+
+    def _endings(self) -> list[Ending]:
+        logs = (self.exit.log if self.exit else None, self.server.log)
+        return [log.ending for log in logs if log and log.ending]
+
+
+def killed_for_memory(departures: Sequence[Departure]) -> Finding:
+    last = departures[-1]
+    server, launch, limit = last.server, last.server.launch, last.server.memory_limit
+    evidence = ["the kernel counted an out-of-memory kill as the process went"]
+    if server.process and server.process.anonymous_bytes:
+        evidence.append(
+            f"it last held {size(server.process.anonymous_bytes)}, besides mapped files"
+        )
+    if limit:
+        evidence.append(f"{limit.file} is {size(limit.limit_bytes)}")
+    elif last.host and last.host.ram_available_bytes is not None:
+        evidence.append(f"{size(last.host.ram_available_bytes)} of RAM was available")
+    if len(departures) > 1:
+        evidence.append(f"it has gone {_how_often(departures)}")
+    more = "raise the memory limit" if limit else "free some RAM"
+    return Finding(
+        id=OOM_KILLED,
+        severity="critical",
+        pid=launch.pid,
+        title=f"{launch.program} (pid {launch.pid}) was killed for lack of memory",
+        evidence=tuple(evidence),
+        fix=f"{more}, or use a smaller context or model",
+        raised_time=last.time,
+    )
+
+
+def crashed(departures: Sequence[Departure]) -> Finding:
+    last = departures[-1]
+    launch, ending = last.server.launch, last.ending
+    kind = ending.kind if ending else _KINDS.get(last.signal or "")
+    verb = "crashed" if last.proven else "was killed" if last.signal else "ended"
+    when = "in a request" if last.was_working else "at rest"
+    when = "while loading" if last.frame.phase == "loading" else when
+    title = f"{launch.program or 'The server'} {verb} {when}"
+    if len(departures) > 1:
+        title += f", {_how_often(departures)}"
+    dialect = dialect_of(last.server, last.frame.slots or 1)
+    advice = advise(_fixes(last, kind, dialect), dialect)
+    return Finding(
+        id=SERVER_CRASHED,
+        severity="critical" if last.proven or len(departures) > 1 else "warning",
+        pid=launch.pid,
+        title=f"{title}: {_REASONS[kind]}" if kind else title,
+        evidence=_evidence(last),
+        fix=advice.words,
+        fix_flags=advice.flags,
+        fix_remove=advice.remove,
+        fix_env=advice.env,
+        raised_time=last.time,
+        suspects=() if last.proven else _suspects(last),
+    )
+
+
+def _how_often(departures: Sequence[Departure]) -> str:
+    return f"{len(departures)} times in {duration(departures[-1].at - departures[0].at)}"
+
+
+def _evidence(last: Departure) -> tuple[str, ...]:
+    evidence = []
+    if last.ending:
+        at = f", at {last.ending.source_line}" if last.ending.source_line else ""
+        evidence.append(f"the log's last words: {_REASONS[last.ending.kind]}{at}")
+    if last.has_status:
+        evidence.append(f"it ended with {last.signal or f'exit code {last.code}'}")
+    request = next((r for r in reversed(last.frame.requests) if not r.finished), None)
+    if request and request.context_used_tokens:
+        phase = "decode" if request.decoded_tokens else "prefill"
+        evidence.append(f"a request was in {phase}, {request.context_used_tokens:,} tokens deep")
+    if not (last.ending or last.has_status):
+        evidence.append("neither an exit status nor the log says why")
+    return tuple(evidence)
+
+
+def _suspects(last: Departure) -> tuple[Suspect, ...]:
+    by_hand = Suspect("someone stopped it", "that looks the same", "if so, nothing is wrong")
+    if last.signal:
+        check = "`journalctl -u systemd-oomd -u earlyoom`"
+        return Suspect("a daemon killed it for memory", "they use SIGKILL", check), by_hand
+    check = "the end of its log, or `coredumpctl list`"
+    return Suspect("it crashed", "it went with its work undone", check), by_hand
+
+
+def _fixes(last: Departure, kind: str | None, dialect: Dialect) -> tuple[Fix, ...]:
+    settings = settings_of(last.server)
+    smaller = {"--ubatch-size": max(settings.ubatch // 2, 32)}
+    read_log = Fix("the end of its log says why")
+    if (unit := last.server.launch.unit) and last.server.launch.supervisor == "systemd":
+        read_log = Fix("see why in", command=f"journalctl -e -u {shlex.quote(unit)}")
+    match kind:
+        case "out-of-memory":
+            half = {"--ctx-size": (settings.context_tokens or 0) // 2}
+            shorter = Fix("leaves more memory free", half) if settings.context_tokens else None
+            shorter = shorter or Fix("use a smaller context")
+            if last.frame.phase == "loading":
+                return shorter, Fix("put fewer layers on the GPU")
+            return Fix("needs less memory to work in", smaller), shorter
+        case "device-lost" | "gpu-error":
+            return (
+                Fix("look for a GPU reset or an Xid in", command="sudo dmesg"),
+                Fix("keeps a batch within the driver's time limit", smaller),
+            )
+        case "illegal-instruction":
+            return (dialect.rebuild("-DGGML_NATIVE=ON"),)
+        case "bus-error":
+            return (Fix("see that the model's file is whole, and is not replaced while in use"),)
+        case "assertion" | "segfault" | "abort":
+            return (Fix("update the server; if it crashes again, report it with its log's end"),)
+    return (read_log,)

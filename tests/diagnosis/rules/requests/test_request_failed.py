@@ -1,0 +1,106 @@
+import pytest
+
+from spilltop.probes.readings.log import LoggedError
+from tests.support import blueprints
+from tests.support.clients import Client
+
+FAILED = "request-failed"
+
+
+def fail(client, *error):
+    return client.log(0.1, 0, cancelled=True, error=LoggedError(*error)).finding(FAILED)
+
+
+def stands_after(client, successes):
+    for _ in range(successes):
+        client.ask(100)
+    return bool(client.wait(4).finding(FAILED))
+
+
+@pytest.mark.parametrize(
+    ("flags", "slots", "context", "fix"),
+    [
+        ({"--ctx-size": "16384", "--parallel": "1"}, 1, 16384, ("-c", "28672")),
+        ({"--ctx-size": "32768", "--parallel": "2"}, 2, 16384, ("--kv-unified",)),
+        ({"--ctx-size": "16384", "--parallel": "2"}, 2, 8192, ("-c", "57344")),
+    ],
+)
+def test_a_prompt_that_is_too_long_is_given_room(flags, slots, context, fix):
+    finding = fail(Client(flags, context, slots=slots), "prompt-too-long", 20000, context)
+    assert (finding.severity, finding.fix_flags) == ("warning", fix)
+
+
+def test_no_context_is_advised_beyond_the_models_training():
+    client = Client(context=40960, model=blueprints.QWEN3_14B)
+    assert fail(client, "prompt-too-long", 50000, 40960).fix.startswith("tell the client")
+
+
+def test_ollamas_silent_truncation_is_told_in_its_own_settings():
+    client = Client(context=4096, kind="ollama", program="ollama")
+    finding = client.ask(4096, uncut_tokens=9000, cut_to_tokens=4096).finding(FAILED)
+    assert finding.title.endswith("9,000 tokens, room for 4,096")
+    assert finding.fix_env == {"OLLAMA_CONTEXT_LENGTH": "12288"}
+
+
+@pytest.mark.parametrize(("shifts", "fires"), [(0, True), (1, False)])
+def test_a_reply_that_is_cut_off_fails_and_one_that_shifts_does_not(shifts, fires):
+    client = Client(context=4096).ask(4000, truncated=True, context_shifts=shifts)
+    assert bool(client.finding(FAILED)) == fires
+
+
+@pytest.mark.parametrize(
+    ("error", "severity", "flags"),
+    [
+        (("pool-full",), "warning", ("-c", "16384")),
+        (("batch-too-small", 1300, 512), "warning", ("-ub", "2048", "-b", "2048")),
+        (("device-lost",), "critical", ("-ub", "256")),
+        (("other",), "info", ()),
+    ],
+)
+def test_each_error_has_its_gravity_and_its_fix(error, severity, flags):
+    finding = fail(Client({"--ctx-size": "8192"}, 8192, slots=4), *error)
+    assert (finding.severity, finding.fix_flags) == (severity, flags)
+
+
+def test_it_clears_after_three_successes_or_an_hour():
+    client = Client()
+    fail(client, "pool-full")
+    assert [stands_after(client, count) for count in (2, 1)] == [True, False]
+    client = Client()
+    fail(client, "pool-full")
+    assert [bool(client.wait(1900).finding(FAILED)) for _ in range(2)] == [True, False]
+
+
+def test_a_failure_that_keeps_coming_back_stands_in_between():
+    client = Client()
+    for _ in range(2):
+        fail(client, "pool-full")
+        stood = stands_after(client, 4)
+    assert stood
+    assert not stands_after(client, 4)
+
+
+def test_a_client_that_times_out_is_told_how_long_to_wait():
+    client = Client()
+    assert not client.give_up(60000, 30).finding(FAILED)
+    finding = client.give_up(60000, 30).finding(FAILED)
+    assert finding.title == "The client times out after 30 s and retries: no token is ever made"
+    # 120 s at the speed of its start, and prefill slows with depth.
+    assert 150 <= int(finding.fix.split()[5]) <= 360
+    assert "prompt-cache-miss" not in client.raised()
+
+
+@pytest.mark.parametrize(("patience_s", "fires"), [(60, True), (8, False)])
+def test_a_retry_that_cannot_finish_either_is_told_early_after_a_long_wait(patience_s, fires):
+    client = Client().give_up(90000, patience_s).give_up(90000, 5, finished=False)
+    assert bool(client.finding(FAILED)) == fires
+
+
+@pytest.mark.parametrize(
+    "stops", [[(60000, 40)], [(60000, 5), (60000, 21)], [(60000, 9), (30000, 9)], [(900, 0.3)] * 9]
+)
+def test_a_user_who_presses_stop_and_an_editor_that_does_are_nothing(stops):
+    client = Client()
+    for stop in stops:
+        client.give_up(*stop)
+    assert client.raised() == set()

@@ -1,0 +1,127 @@
+import pytest
+from msgspec.structs import replace
+
+from spilltop.diagnosis.engine import Diagnosis
+from spilltop.probes.readings.api import Api
+from spilltop.probes.readings.exit import Exit
+from spilltop.probes.readings.log import Ending, Log
+from spilltop.probes.readings.sample import Launch, Sample, Server
+from spilltop.probes.readings.system import Paging
+from tests.support.scenes import PID, Scene
+
+CRASHED = "server-crashed"
+MANAGED = {"manager_pid": 9}
+
+
+def leave(scene, seconds=1, **status):
+    """With no status, as a recording from before those were read."""
+    for second in range(seconds):
+        last, now = scene.samples[-1], float(len(scene.samples))
+        exits = (Exit(scene.launch.pid, **status),) if status and not second else ()
+        scene.feed(replace(last, taken_at=now, servers=(), exits=exits))
+    finding = scene.finding(CRASHED)
+    return finding and finding.severity
+
+
+def restart(scene, **changes):
+    scene.launch = replace(scene.launch, pid=scene.launch.pid + 1, **changes)
+    scene.play("loading", 2)
+
+
+@pytest.mark.parametrize(
+    ("phase", "status", "launch", "severity"),
+    [
+        ("decode", {"signal": "SIGSEGV"}, None, "critical"),
+        ("idle", {"signal": "SIGABRT"}, MANAGED, "critical"),
+        ("decode", {"code": 2}, MANAGED, "critical"),
+        ("loading", {"code": 1}, None, "critical"),
+        ("decode", {"signal": "SIGKILL"}, None, "warning"),
+        ("decode", {"log": Log()}, None, "warning"),
+        ("decode", {}, None, "warning"),
+        ("decode", {"code": 0}, None, None),
+        ("decode", {"code": 1}, None, None),
+        ("decode", {"signal": "SIGHUP"}, None, None),
+        ("decode", {"log": Log(ending=Ending("clean"))}, None, None),
+        ("decode", {"signal": "SIGSEGV", "log": Log(ending=Ending("clean"))}, None, None),
+        ("decode", {"signal": "SIGKILL"}, MANAGED, None),
+        ("decode", {}, MANAGED, None),
+        ("idle", {"signal": "SIGKILL"}, None, None),
+        ("idle", {}, None, None),
+        ("loading", {}, None, None),
+    ],
+)
+def test_a_crash_is_told_from_a_stop(phase, status, launch, severity):
+    scene = Scene(launch=launch)
+    scene.play(phase)
+    assert leave(scene, 7, **status) == severity
+
+
+def test_the_logs_reason_leads_the_verdict_with_its_fix():
+    scene = Scene()
+    scene.play("prefill")
+    leave(scene, signal="SIGABRT", log=Log(ending=Ending("out-of-memory", "ggml-cuda.cu:110")))
+    verdict = scene.frame.verdict
+    assert verdict.title == "llama-server crashed in a request: it ran out of memory"
+    assert "ggml-cuda.cu:110" in verdict.evidence[0]
+    assert scene.finding(CRASHED).fix_flags == ("-ub", "256")
+
+
+def test_nothing_is_said_until_a_slow_exit_has_its_status():
+    scene = Scene()
+    scene.play("decode")
+    assert not any(leave(scene, pending=True) for _ in range(8))
+    assert not leave(scene, 8, code=0)
+
+
+def test_a_segfault_is_not_blamed_on_another_processs_kill_for_memory():
+    scene = Scene()
+    scene.play("decode")
+    last = scene.samples[-1]
+    host = replace(last.host, paging=Paging(oom_kills=1))
+    frame = scene.feed(Sample(7, 7, host, exits=(Exit(PID, signal="SIGSEGV"),)))
+    assert [finding.id for finding in frame.findings] == [CRASHED]
+
+
+def test_an_unexplained_end_and_then_other_flags_is_the_users_restart():
+    scene = Scene()
+    scene.play("decode")
+    leave(scene, 4)
+    restart(scene, flags={"--threads": "4"})
+    scene.play("decode", 10)
+    assert (scene.warnings(), scene.finding(CRASHED)) == (set(), None)
+
+
+def test_a_crash_becomes_a_note_once_the_server_has_served_again():
+    scene = Scene()
+    scene.play("decode")
+    leave(scene, signal="SIGSEGV")
+    restart(scene)
+    scene.play("decode")
+    assert scene.finding(CRASHED).severity == "critical"
+    scene.play("idle", 2)
+    assert scene.finding(CRASHED).severity == "info"
+    assert scene.frame.verdict.finding_id is None
+
+
+@pytest.mark.parametrize(
+    ("phase", "launch"), [("decode", None), ("loading", None), ("prefill", MANAGED)]
+)
+def test_a_loop_needs_no_status_and_outlasts_a_good_request(phase, launch):
+    scene = Scene(launch=launch, flags={"--model": "m.gguf"})
+    for _ in range(3):
+        scene.play(phase)
+        leave(scene)
+        restart(scene)
+    scene.play("decode")
+    scene.play("idle")
+    finding = scene.finding(CRASHED)
+    assert finding.severity == "critical"
+    assert "3 times in 18 s" in finding.title
+
+
+def test_a_server_known_only_by_its_log_crashes_by_its_last_words():
+    server = Server(Launch("llama.cpp"), api=Api("ready"), log=Log())
+    ended = replace(server, log=Log(ending=Ending("assertion")))
+    samples = (Sample(n, n, servers=(each,)) for n, each in enumerate([server, ended, ended]))
+    titles = [[f.title for f in frame.findings] for frame in Diagnosis().frames(samples)]
+    assert titles == [[], *[["The server crashed at rest: a failed assertion"]] * 2]

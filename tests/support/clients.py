@@ -1,0 +1,58 @@
+"""Plays simulated requests through the real diagnosis, as a server's log would tell of them."""
+
+from msgspec.structs import replace
+
+from spilltop.diagnosis.engine import Diagnosis
+from spilltop.probes.readings.api import Api, Props
+from spilltop.probes.readings.log import Log, LoggedRequest
+from spilltop.probes.readings.sample import Launch, Sample, Server
+from tests.support import blueprints
+
+PREFILL_TOKENS_PER_S, DECODE_TOKENS_PER_S = 500, 50
+
+
+class Client:
+    """Its server's time passes as the requests take it. `server` replaces the plain one."""
+
+    def __init__(self, flags=None, context=131072, model=blueprints.LLAMA_8B, slots=1, **launch):
+        fields = {"kind": "llama.cpp", "pid": 4242, "program": "llama-server"} | launch
+        self.server = Server(
+            Launch(flags=flags or {}, **fields),
+            api=Api("ready", Props(slots=slots, slot_context_tokens=context)),
+            model=model and model.reading(),
+            log=Log(),
+        )
+        self.machine = {}
+        """Further fields of each Sample."""
+        self.now, self.frames = 1000.0, []
+        self._diagnosis, self._task = Diagnosis(), 0
+
+    def ask(self, prompt, cached=0, reply=100, tokens_per_s=DECODE_TOKENS_PER_S, **facts):
+        new = prompt - cached
+        timings = (1.0, new / PREFILL_TOKENS_PER_S, reply, (reply - 1) / tokens_per_s)
+        return self.log(timings[1] + timings[3], 0, prompt, cached, new, *timings, **facts)
+
+    def give_up(self, prompt, after_s, *, finished=True):
+        done = round(after_s * PREFILL_TOKENS_PER_S)
+        progress = (prompt, 0, done, done / prompt, after_s)
+        return self.log(after_s, 0, *progress, cancelled=finished, finished=finished)
+
+    def log(self, seconds, *fields, **facts):
+        self._task += 100_000
+        request = LoggedRequest(self._task, *fields, **{"finished": True} | facts)
+        self.wait(0.1)
+        return self.wait(seconds, request)
+
+    def wait(self, seconds, *logged):
+        self.now += seconds
+        servers = (replace(self.server, log=Log(requests=logged)),)
+        sample = Sample(self.now, self.now, servers=servers, **self.machine)
+        self.frames.append(self._diagnosis.update(sample))
+        return self
+
+    def finding(self, finding_id):
+        return next((f for f in self.frames[-1].findings if f.id == finding_id), None)
+
+    def raised(self, *severities):
+        found = (finding for frame in self.frames for finding in frame.findings)
+        return {f.id for f in found if f.severity in (severities or (f.severity,))}
