@@ -14,6 +14,7 @@ from spilltop.diagnosis.requests.polled import PolledRequest
 from spilltop.diagnosis.requests.tracker import RequestTracker
 from spilltop.probes.readings.api import Api, Poll
 from spilltop.probes.readings.gpu import Gpu
+from spilltop.probes.readings.log import LoggedRequest
 from spilltop.probes.readings.sample import Sample, Server
 
 # Older builds answer between batches. A poll held for longer than a token takes met a prefill.
@@ -61,6 +62,9 @@ class PhaseDetector:
             self._loads_on_demand |= activity.phase == "sleeping" or bool(server.launch.manager_pid)
             if activity.phase == "loading" and self._loads_on_demand:
                 self.tracker.note_load(self.timeline.since or now, now)
+        elif server.log and server.log.saved:
+            activity = self._logged(server.log.requests)
+            self.timeline.mark(now - interval_s, activity.phase)
         elif api.pollable and api.state == "ready":
             activity = self._reported(api, busy, now)
         else:
@@ -163,6 +167,17 @@ class PhaseDetector:
             prefill_left_s=needed_s and round(max(needed_s - elapsed_s, 0), 1),
             decode_held_s=_held_s(decoding, now),
         )
+
+    def _logged(self, logs: Sequence[LoggedRequest]) -> Activity:
+        """In a saved log, a Sample's last request did the work of the interval that it ends."""
+        tasks = [log.task for log in logs[-1:]]
+        request = next((r for r in self.tracker.requests if r.task in tasks), None)
+        if request and request.decoded_tokens:
+            return Activity("decode", "log", True, request.decode_tokens_per_s)
+        if request and (request.prefilled_tokens or logs[-1].prefill_s):
+            speed = request.prefill_tokens_per_s
+            return Activity("prefill", "log", True, prefill_tokens_per_s=speed)
+        return Activity("idle", "log")
 
     def _inferred(
         self, server: Server, gpus: Sequence[Gpu], busy: bool | None, now: float

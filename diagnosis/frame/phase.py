@@ -5,5 +5,5 @@ from typing import Literal
 Phase = Literal["loading", "idle", "sleeping", "prefill", "decode", "mixed", "stalled", "unknown"]
 WorkPhase = Literal["prefill", "decode"]
 ProfiledPhase = WorkPhase | Literal["unknown"]
-PhaseSource = Literal["slots", "metrics", "health", "process", "writes", "symbols", "gpu"]
+PhaseSource = Literal["slots", "log", "metrics", "health", "process", "writes", "symbols", "gpu"]
 WORKING: frozenset[Phase] = frozenset({"prefill", "decode", "mixed"})

@@ -12,6 +12,7 @@ _ERRORS: dict[ErrorKind, re.Pattern[str]] = {
     "prompt-too-long": re.compile(
         rf"(?:request|input) \({COUNT} tokens\) [\w ]+ context size \({COUNT}"
         r"|(?:the request exceeds the available|input is larger than the max) context size"
+        r"|the input length exceeds the context length"
     ),
     "batch-too-small": re.compile(
         rf"input (?:\({COUNT} tokens\) )?is too large to process(?:.*batch size: {COUNT})?"
@@ -22,25 +23,39 @@ _ERRORS: dict[ErrorKind, re.Pattern[str]] = {
     "compute-error": re.compile(r"Compute error|(?:\w+_)?decode\(\) failed"),
 }
 
-_FATAL = r"(?:(?:CUDA|ROCm|MUSA|SYCL) error|what\(\)|terminate called after throwing)"
+_RUNNER_DIED = (
+    r'(?:msg="(?:llama runner terminated|error loading llama server|Load failed|llama-server \w+)"'
+    r'.* error="|(?:Error: .{0,60})?llama[ -]\w+ process has terminated: )'
+)
+_FATAL = (
+    r"(?:(?:CUDA|ROCm|MUSA|SYCL) error|what\(\)|terminate called after throwing|panic: "
+    rf"|{_RUNNER_DIED})"
+)
+_UNIT_DIED = r"\S+\.service: Main process exited, code=\w+, status="
 _SOURCE_LINE = r"(?:\S*/)?([\w.-]{1,60}\.(?:c|cpp|cu|cuh|h|hpp|m):\d{1,6}): "
 _SHELL = r"(?:[^\"']{0,200}\d )?"  # a script's or a job's number
 # The most telling comes first, and is not replaced by what the abort prints after it.
 _ENDINGS: dict[EndingKind, str] = {
     "out-of-memory": rf"{_FATAL}.*(?:{_NO_MEMORY})",
     "device-lost": rf"{_FATAL}.*(?:{_DEVICE_LOST})",
-    "load-failed": r"(?:main: )?exiting due to model loading error",
-    "clean": r"(?:\S+ )?cleaning up before exit",
+    "load-failed": r"(?:main: )?exiting due to model loading error|Load (?:Text )?Model OK: False"
+    r"|ERR \[ *load_model\] unable to load model"
+    rf"|{_RUNNER_DIED}.*(?:error loading|unable to (?:load|allocate))",
+    "clean": r"(?:\S+ )?cleaning up before exit|(?:\^C)*Received second interrupt",
     "gpu-error": r"(?:CUDA|ROCm|MUSA|SYCL) error",
     "assertion": r"(?:\S+:\d+: )?GGML_ASSERT\b",
-    "illegal-instruction": rf"{_SHELL}Illegal instruction|SIGILL: ",
-    "segfault": rf"{_SHELL}Segmentation fault|SIGSEGV: ",
-    "abort": rf"{_SHELL}Aborted\b|SIGABRT: |terminate called |\S+:\d+: fatal error",
+    "illegal-instruction": rf"{_SHELL}Illegal instruction|SIGILL: |{_UNIT_DIED}4/"
+    rf"|{_RUNNER_DIED}.*illegal instruction",
+    "segfault": rf"{_SHELL}Segmentation fault|SIGSEGV: |{_UNIT_DIED}11/"
+    rf"|(?:{_RUNNER_DIED}|zsh: ).*segmentation fault",
+    "abort": rf"{_SHELL}Aborted\b|SIGABRT: |terminate called |\S+:\d+: fatal error"
+    rf"|{_UNIT_DIED}6/|{_RUNNER_DIED}.*(?:signal: abort|exit status)",
+    "killed": rf"{_SHELL}Killed(?:$|  )|{_UNIT_DIED}9/|\S+\.service: Failed with result 'oom-kill'",
 }
 _KINDS = list(_ENDINGS)
 _LAST_WORDS = re.compile("|".join(f"({pattern})" for pattern in _ENDINGS.values()))
 _ABORTS_AT = re.compile(_SOURCE_LINE)
-_ALLOCATION_FAILS = re.compile(r"\w+: (?:failed|unable) to allocate ")
+_ALLOCATION_FAILS = re.compile(r"\w+: (?:(?:failed|unable) to allocate |.*cudaMalloc failed)")
 
 
 def error_of(message: str) -> LoggedError:

@@ -49,8 +49,10 @@ class FileFeed:
         os.close(self._descriptor)
 
     def _rotated(self) -> bool:
+        """logrotate's `create` leaves an empty file, which a server never opens by itself."""
         try:
-            return not os.path.samestat(self._path.stat(), os.fstat(self._descriptor))
+            status = self._path.stat()
+            return status.st_size > 0 and not os.path.samestat(status, os.fstat(self._descriptor))
         except FileNotFoundError:  # moved away, and the server still writes to it
             return False
 

@@ -7,27 +7,33 @@ import msgspec
 LONGEST_LINE = 4096
 """Longer lines are ignored. The longest that carries a fact, `system_info`, has about 600."""
 
-_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
+_COLOUR = re.compile(r"\x1b\[[\d;?]{0,20}[A-Za-z]")
+_DATE_TIME = r"\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z|[+-]\d\d:?\d\d)?"
 _RELAYED = re.compile(
-    r"""
-    (?:[\w:.+ -]{1,120}\[\d{1,10}\]:\ )?        # journald, syslog
-    (?:[\w.-]{1,80}\ +\|\ )?                    # Compose
-    (?:\d{4}-\d\d-\d\dT[\d:.+Z-]{8,30}\ )?      # docker logs --timestamps
-    (?:\[\ *(?P<port>\d{1,5})\]\ )?             # a router, for the child on this port
+    rf"""
+    [\s>`\ufeff\u200b]*(?:\^C)?                 # a forum, a terminal
+    (?:(?:\[[ \d.]{{8,16}}\])?[\w:.+@() -]{{1,120}}\[\d{{0,10}}\]:\ +   # journald, syslog
+      |\w{{2,6}}\.?\ +\d\d?\ [\d:]{{8}}\ \S+\ [\w.-]+:\ +)?
+    (?:\[?{_DATE_TIME}\]?\ *(?:std(?:out|err)\ [FP]\ )?)?   # Docker Desktop, Podman, LM Studio
+    (?:[\w.-]{{1,80}}\ +\|\ +(?:{_DATE_TIME}\ +)?)?         # Compose
+    (?:\[(?:DEBUG|INFO|WARN|ERROR|[\d:]{{8}})\]\ *)?        # LM Studio, KoboldCpp
+    (?:\[\ *(?P<port>\d{{1,5}})\]\ +)?          # a router, for the child on this port
     """,
     re.VERBOSE,
 )
 _STAMPED = re.compile(
     r"""
-    (?:\d+\.\d\d\.\d{3}\.\d{3}\ )?(?:[DIWE]\ )?
+    (?:\d+\.\d\d\.\d{3}\.\d{3}\ )?(?:[DIWE]\ +)?
     (?:(?:srv|cmn)\ +\S+:\ )?
     (?:time=\S+\ level=\w+\ source=\S+\ )?      # Ollama
+    (?:llama\.cpp\ abort:\d+:\ )?               # LM Studio
     """,
     re.VERBOSE,
 )
 _CLOCK = re.compile(
     r'(?<![\d.])(\d{1,9})\.(\d\d)\.(\d{3})\.(\d{3})\b|^\{"type":"log","time":(\d{1,18}),'
 )
+_JSON_NUMBER = re.compile(r'"(\w+)":("\d+"|\d+|true|false)')
 COUNT = r"(\d{1,9})\b"
 DECIMAL = r"\d{1,12}(?:[.,]\d{1,9})?"
 
@@ -37,11 +43,15 @@ class _JsonLine(msgspec.Struct):
     """From --log-jsonl."""
     log: str = ""
     """From Docker's json-file driver."""
+    journal: str = msgspec.field(default="", name="MESSAGE")
+    function: str = ""
+    """Builds of 2024 wrote their keyed lines as JSON."""
 
 
 def unwrap(line: str) -> tuple[int | None, list[str]]:
     """The port of the router's child that wrote the line, if any, and the messages in it."""
     line = line.lstrip("\0")  # the hole that a truncation leaves under a writer that goes on
+    line = line.rstrip("\r").rpartition("\r")[2]  # what a line that is redrawn ends up as
     if len(line) > LONGEST_LINE:
         return None, []
     line = _COLOUR.sub("", line)
@@ -49,14 +59,21 @@ def unwrap(line: str) -> tuple[int | None, list[str]]:
     assert relayed  # every part is optional
     port, line = int(relayed["port"]) if relayed["port"] else None, line[relayed.end() :]
     if not line.startswith('{"'):
-        return port, [_STAMPED.sub("", line, count=1).strip()]
+        return port, [_message(line)]
     try:
         record = msgspec.json.decode(line, type=_JsonLine)
     except (ValueError, RecursionError):
         return port, []
-    if record.log:
-        return unwrap(record.log)
-    return port, [_STAMPED.sub("", part, count=1).strip() for part in record.msg.splitlines()]
+    if inner := record.log or record.journal:
+        return unwrap(inner.rstrip("\n"))
+    if record.function:
+        keys = " ".join(f"{key}={value}" for key, value in _JSON_NUMBER.findall(line))
+        return port, [f"INFO [{record.function}] {record.msg} | {keys}"]
+    return port, list(map(_message, record.msg.splitlines()))
+
+
+def _message(text: str) -> str:
+    return _STAMPED.sub("", text, count=1).strip().rstrip("`")
 
 
 def clock_s(line: str) -> float | None:

@@ -28,16 +28,21 @@ _KINDS: dict[str, BufferKind] = {
 _NOTICES: dict[Notice, re.Pattern[str]] = {
     "no-gpu-support": re.compile(r"warning: not compiled with GPU offload support"),
     "no-gpu-found": re.compile(r"warning: no usable GPU found"),
-    "gpu-init-failed": re.compile(r"ggml_cuda_init: failed to initialize"),
+    "gpu-init-failed": re.compile(
+        r"ggml_cuda_init: failed to initialize"
+        r'|msg="(Unable to load cudart library|cuda driver library failed to get device context)'
+    ),
     "driver-too-old": re.compile(r"(ggml_cuda_init|CUDA error): .*driver version is insufficient"),
     "no-kernel-image": re.compile(
         r"(CUDA|ROCm) error: (no kernel image is available|invalid device function)"
         r"|\S+: ERROR: CUDA kernel \S+ has no device code"
     ),
+    "igpu-dropped": re.compile(r'msg="dropping integrated GPU'),
+    "debug-build": re.compile(r"(\w+: )?build:? \d+ \(.* \(debug\)$|warning: debug build"),
 }
 
 _SERVER_LOADS = re.compile(r"loading model '")
-_DRAFT_LOADS = re.compile(r"(\w+: )?loading draft model")
+_DRAFT_LOADS = re.compile(r"(\w+: )?(loading draft model|creating MTP draft context)")
 _TENSORS_LOAD = re.compile(r"load_tensors: loading model tensors|llm_load_tensors: ggml ctx size")
 _OLLAMA_COMMITS = re.compile(r'msg=load request="{Operation:commit .*FlashAttention:(?P<state>\w+)')
 _LAYERS = re.compile(r'(?:\w+: |msg=")offloaded (\d{1,5})/(\d{1,5}) layers to GPU')
@@ -46,7 +51,7 @@ _BUFFER = re.compile(
 )
 _OLLAMA_BUFFER = re.compile(
     r'(?P<logger>msg)="(?P<kind>model weights|kv cache|compute graph)"'
-    rf' device={_DEVICE} size="{_SIZE}'
+    rf' (?:device|buffer|backend=\S+ buffer_type)={_DEVICE} size="{_SIZE}'
 )
 _DEVICE_LISTED = re.compile(
     r"- (?P<device>\w{1,40}) *: (?P<about>.{1,200})"
@@ -56,17 +61,41 @@ _DEVICE_USED = re.compile(
     rf"\w+: using device {_DEVICE} \((?P<about>.{{1,200}}?)\)"
     r"( \([\w:. ]+\))? - (?P<free>\d{1,9}) MiB free"
 )
+_DEVICE_FOUND = re.compile(
+    r"(?:Device |ggml_vulkan: )(?P<index>\d{1,3})(?:: | = )(?P<about>[^|]{1,200}?)"
+    r"(?:, (?P<api>compute capability|gfx)| \([^()|]*\) \| uma)(?:.*VRAM: (?P<total>\d{1,9}) MiB)?"
+)
+_BACKENDS = {"compute capability": "CUDA", "gfx": "ROCm", None: "Vulkan"}
+_OP_ON_CPU = re.compile(
+    r"\w+: layer \d+ is assigned to device \S+ but (?:the )?([\w /()-]{1,60}?)"
+    r"(?: tensor)? is assigned to device CPU"
+)
+_SIZES = {
+    "fit_target_bytes": re.compile(
+        rf"\w+: (?:cannot meet free memory target of|will leave -?\d+ >=) ({DECIMAL}) MiB"
+        r"(?! of system)"
+    ),
+    "fit_shortfall_bytes": re.compile(
+        rf"\w+: cannot meet free memory .* (?:device memory by|need to use) ({DECIMAL}) MiB"
+    ),
+    "moe_cache_bytes": re.compile(rf"\w+: +\S+ MoE cache size = +({DECIMAL}) MiB"),
+}
+_GRAPH_SPLITS = re.compile(r"\w+: graph.* splits += (?:\d+ \(with bs=\d+\), )?(\d{1,6})\b")
 _FLASH_ATTENTION = re.compile(
     r"\w+: (flash_attn += |Flash Attention ([\w ]+, set to )?)(?P<state>[01]|auto|(en|dis)abled)$"
 )
 _SYSTEM_INFO = re.compile(r"system_info: |(CUDA|CPU) : \w+ = ")
 
 
+_Sizes = dict[tuple[BufferKind, str, str], int]
+"""By kind, device, and the function that logged it."""
+
+
 class LoadFacts:
     def __init__(self) -> None:
         self._load = Load()
-        self._sizes: dict[tuple[BufferKind, str, str], int] = {}
-        """By kind, device, and the function that logged it."""
+        self._sizes: _Sizes = {}
+        self._draft_sizes: _Sizes = {}
         self._devices: dict[str, LoggedDevice] = {}
         self._in_draft_model = False
 
@@ -77,13 +106,11 @@ class LoadFacts:
 
     def load(self) -> Load:
         load = replace(self._load, devices=tuple(self._devices.values()))
-        if not self.has_weights:
-            return replace(load, offloaded_layers=None, total_layers=None)
-        buffers = tuple(
-            Buffer(kind, device, size, on_gpu=not _IN_RAM.match(device))
-            for (kind, device, _), size in self._sizes.items()
-        )
-        return replace(load, buffers=buffers)
+        if self.has_weights:
+            drafts = _buffers(self._draft_sizes)
+            return replace(load, buffers=_buffers(self._sizes), draft_buffers=drafts)
+        is_trial = any(kind == "weights" for kind, _, _ in self._sizes)
+        return replace(load, offloaded_layers=None, total_layers=None) if is_trial else load
 
     def add(self, message: str) -> None:
         for notice, pattern in _NOTICES.items():
@@ -96,6 +123,8 @@ class LoadFacts:
             self._in_draft_model = self.has_weights
         elif not self._in_draft_model:
             self._add_for_main_model(message)
+        elif found := _BUFFER.match(message):
+            _add_buffer(self._draft_sizes, found)
 
     def notice(self, notice: Notice) -> None:
         if notice not in self._load.notices:
@@ -110,9 +139,17 @@ class LoadFacts:
         elif found := _LAYERS.match(message):
             self._layers(*map(int, found.groups()))
         elif found := _BUFFER.match(message) or _OLLAMA_BUFFER.match(message):
-            self._buffer(found)
+            _add_buffer(self._sizes, found)
         elif found := _DEVICE_LISTED.match(message) or _DEVICE_USED.match(message):
-            self._device(found)
+            self._device(found["device"], found)
+        elif found := _DEVICE_FOUND.match(message):
+            backend = "ROCm" if "Radeon" in found["about"] and found["api"] else None
+            self._device((backend or _BACKENDS[found["api"]]) + found["index"], found)
+        elif found := _OP_ON_CPU.match(message):
+            ops = tuple(dict.fromkeys((*self._load.ops_on_cpu, found[1])))
+            self._load = replace(self._load, ops_on_cpu=ops[:MOST_ENTRIES])
+        elif found := _GRAPH_SPLITS.match(message):
+            self._load = replace(self._load, graph_splits=int(found[1]))
         elif found := _FLASH_ATTENTION.match(message):
             self._flash_attention(found["state"])
         elif _SYSTEM_INFO.match(message):
@@ -120,32 +157,31 @@ class LoadFacts:
         elif message.startswith("msg=system "):
             features = re.findall(r"\bCPU\.\d+\.(\w{1,30})=1\b", message)
             self._build(features, message.partition("CUDA.0.ARCHS=")[2])
+        elif " MiB" in message:
+            for name, pattern in _SIZES.items():
+                if found := pattern.match(message):
+                    self._load = replace(self._load, **{name: size_bytes(found[1], "MiB")})
 
     def _forget_placement(self) -> None:
         self._sizes.clear()
+        self._draft_sizes.clear()
         self._load = replace(self._load, offloaded_layers=None, total_layers=None)
 
     def _layers(self, offloaded: int, total: int) -> None:
         if offloaded <= total:
             self._load = replace(self._load, offloaded_layers=offloaded, total_layers=total)
 
-    def _buffer(self, found: re.Match[str]) -> None:
-        kind = _KINDS[found["kind"] or "model"]
-        key = (kind, found["device"], found["logger"])
-        size = round(to_float(found["size"]) * _UNITS[found["unit"]])
-        if key in self._sizes or len(self._sizes) < MOST_ENTRIES:
-            # Weights and caches come in parts. Compute buffers, and Ollama's totals, are repeated.
-            earlier = self._sizes.get(key, 0)
-            repeated = kind == "compute" or found["logger"] == "msg"
-            size = max(earlier, size) if repeated else earlier + size
-            self._sizes[key] = min(size, LARGEST_BUFFER_BYTES)
-
-    def _device(self, found: re.Match[str]) -> None:
-        name, total = found["device"], found.groupdict().get("total")
-        if not _IN_RAM.match(name) and len(self._devices) < MOST_ENTRIES:
-            total_bytes = int(total) * _MIB if total else None
-            device = LoggedDevice(name, found["about"], total_bytes, int(found["free"]) * _MIB)
-            self._devices.setdefault(name, device)
+    def _device(self, name: str, found: re.Match[str]) -> None:
+        """Several lines name a device, and each may know one size. The first to tell it counts."""
+        if _IN_RAM.match(name) or len(self._devices) >= MOST_ENTRIES:
+            return
+        total, free = (found.groupdict().get(size) for size in ("total", "free"))
+        known = self._devices.get(name) or LoggedDevice(name, found["about"])
+        self._devices[name] = replace(
+            known,
+            total_bytes=known.total_bytes or (int(total) * _MIB if total else None),
+            free_bytes=known.free_bytes or (int(free) * _MIB if free else None),
+        )
 
     def _flash_attention(self, state: str) -> None:
         enabled = None if state.lower() == "auto" else state.lower() in ("1", "enabled", "true")
@@ -165,3 +201,25 @@ class LoadFacts:
             cpu_features=tuple(dict.fromkeys(features)) or None,
             cuda_architectures=tuple(map(int, listed)) or None,
         )
+
+
+def size_bytes(decimal: str, unit: str) -> int:
+    return min(round(to_float(decimal) * _UNITS.get(unit, 1)), LARGEST_BUFFER_BYTES)
+
+
+def _add_buffer(sizes: _Sizes, found: re.Match[str]) -> None:
+    kind = _KINDS[found["kind"] or "model"]
+    key = (kind, found["device"], found["logger"])
+    size = size_bytes(found["size"], found["unit"])
+    if key in sizes or len(sizes) < MOST_ENTRIES:
+        # Weights and caches come in parts. Compute buffers, and Ollama's totals, are repeated.
+        earlier = sizes.get(key, 0)
+        repeated = kind == "compute" or found["logger"] == "msg"
+        sizes[key] = min(max(earlier, size) if repeated else earlier + size, LARGEST_BUFFER_BYTES)
+
+
+def _buffers(sizes: _Sizes) -> tuple[Buffer, ...]:
+    return tuple(
+        Buffer(kind, device, size, on_gpu=not _IN_RAM.match(device))
+        for (kind, device, _), size in sizes.items()
+    )

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -15,9 +16,17 @@ from spilltop.probes.runtime.files import as_text, list_names, read_counters, re
 from spilltop.probes.runtime.privilege import rerun_as_root
 from spilltop.probes.runtime.unavailable import Unavailable
 
+DOCKER_ROOTS = (
+    "/var/lib/docker",
+    "/var/snap/docker/common/var-lib-docker",
+    "~/.local/share/docker",
+)
+
 _STDOUT, _STDERR, _FIRST_FILE = 1, 2, 3
 _RELAYING_MANAGERS = ("ollama", "llama-server", "llama", "llama-swap")
 _MOST_RELAYS = 3
+_CONTAINER_ID = re.compile(r"docker[-/]([0-9a-f]{64})\b")
+_LM_STUDIO_BACKENDS = "/extensions/backends/"
 _REDIRECT = "start the server with 2>server.log, or in tmux"
 
 
@@ -30,6 +39,8 @@ def open_feed(pid: int | None, path: Path | None) -> Feed:
         raise Unavailable("missing", "the server is on another machine", "spilltop --log FILE")
     if not psutil.LINUX:
         raise Unavailable("missing", "this system has no /proc", "spilltop --log FILE")
+    if newest := _lm_studio_log(pid):
+        return FileFeed(newest, as_text(newest), started_time, None)
     if list_names(f"/proc/{pid}/fd") is None:
         if read_text(f"/proc/{pid}/cgroup").rstrip().endswith(".service"):
             return JournalFeed(_with_parent(pid), started_time)
@@ -53,11 +64,32 @@ def _follow(pid: int, descriptor: int, started_time: float, relays_left: int) ->
         return JournalFeed(_with_parent(pid), started_time)
     if stat.S_ISFIFO(mode) and relays_left and (relay := _find_relay(pid, target)):
         return _follow(*relay, started_time, relays_left - 1)
+    if kept := _docker_log(pid):  # its pipe or terminal is Docker's, which alone may read it
+        return FileFeed(kept, as_text(kept), started_time, None)
     if target.startswith("/dev/pts/"):
         if pane := find_pane(output, (_variable(pid, "TMUX"), os.environ.get("TMUX"))):
             return PaneFeed(*pane, pid)
         raise Unavailable("missing", "the server prints to a terminal outside your tmux", _REDIRECT)
     raise Unavailable("missing", f"the server prints to {target.partition(':')[0]}", _REDIRECT)
+
+
+def _docker_log(pid: int) -> Path | None:
+    """Raises PermissionError where only root may look."""
+    if not (found := _CONTAINER_ID.search(read_text(f"/proc/{pid}/cgroup"))):
+        return None
+    for root in DOCKER_ROOTS:
+        path = Path(root, "containers", found[1], f"{found[1]}-json.log").expanduser()
+        with suppress(FileNotFoundError):
+            path.stat()
+            return path
+    return None
+
+
+def _lm_studio_log(pid: int) -> Path | None:
+    """It passes its backend's output into a new file each day, beside the backend's own folder."""
+    home, found, _ = _words(pid, "cmdline")[0].partition(_LM_STUDIO_BACKENDS)
+    logs = Path(home, "server-logs").glob("*/*.log") if found else ()
+    return max(logs, key=lambda path: path.stat().st_mtime, default=None)
 
 
 def _find_relay(pid: int, pipe: str) -> tuple[int, int] | None:

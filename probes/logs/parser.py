@@ -1,6 +1,7 @@
 """Picks one server's run out of a log that may hold earlier runs and other servers."""
 
 import re
+from collections.abc import Callable
 
 from spilltop.probes.logs.failures import EndingFacts
 from spilltop.probes.logs.lines import unwrap
@@ -12,15 +13,17 @@ from spilltop.probes.readings.log import Ending, Load, LoggedRequest
 _BETWEEN_RUNS = re.compile(
     r"build: \d+ \(|\w+: (build \d+ \(|verbosity = )|initializing \.\.\.|ggml_cuda_init: "
     r"|warning: (no usable GPU|not compiled with GPU)|(\S+ )?cleaning up before exit"
-    r"|INFO \[ *main\] build info "
-    r"|[^\"']{0,200}\bllama-server +-\w"
+    r"|INFO \[ *main\] build info |Welcome to KoboldCpp|LlamaV\d::load called"
+    r"|[^\"']{0,200}\bllama(-server(\.exe)?| server?) +(--?\w|[\\^]$)"
 )
 _LISTENING = re.compile(
     r"(?:(?:main: )?(?:server is )?listening on https?://\S+:"
     r'|INFO \[ *main\] HTTP server listening .*\bport=")(\d{1,5})\b'
 )
-_OLLAMA_STARTS_RUNNER = re.compile(r'msg="starting [\w -]+" cmd=".*--model .*--port (\d{1,5})\b')
+OLLAMA_STARTS_RUNNER = re.compile(r'msg="starting [\w -]+" cmd=".*--model .*--port (\d{1,5})\b')
 _OLLAMA_FINDS_DEVICE = re.compile(r'msg="inference compute" .*\blibrary=(\w+)')
+_OLLAMA_DROPS_DEVICE = 'msg="dropping integrated GPU'
+_OLLAMA_STARTS = 'msg="server config"'
 _OLLAMA_HAS_SEVERAL = re.compile(r'msg="loaded runners" count=(?!1$)\d')
 # Each request lists the whole prompt cache, a line for each prompt: most of a busy server's log.
 _CACHED_PROMPT = "   - prompt 0x"
@@ -29,8 +32,12 @@ _CACHED_PROMPT = "   - prompt 0x"
 class LogParser:
     """`port` is the server's own. Without it, the latest run in the log is taken."""
 
-    def __init__(self, port: int | None = None) -> None:
+    def __init__(
+        self, port: int | None = None, on_run_end: Callable[[], None] | None = None
+    ) -> None:
+        """With `on_run_end`, every run is wanted. It is called while the run can still be read."""
         self._port = port
+        self._on_run_end = on_run_end
         self._run = LoadFacts()
         self._requests = RequestFacts()
         self._ending = EndingFacts()
@@ -43,6 +50,7 @@ class LogParser:
         self._behind_router = False
         self._under_ollama = False
         self._ollama_lacks_gpu = False
+        self._ollama_dropped_igpu = False
 
     def feed(self, text: str) -> None:
         for line in text.split("\n"):
@@ -54,10 +62,22 @@ class LogParser:
             elif self._behind_router or (port is not None and self._port is not None):
                 continue
             for message in messages:
-                if not self._requests.add(message, line):
-                    self._follow_runs(message)
-                    self._ending.add(message)
-                    self._run.add(message)
+                self.add(message, line)
+
+    def add(self, message: str, line: str) -> bool:
+        """Whether the message, unwrapped from this line, was one about a request."""
+        if self._requests.add(message, line):
+            return True
+        self._follow_runs(message)
+        self._ending.add(message)
+        self._run.add(message)
+        return False
+
+    def begin_run(self) -> None:
+        if self._on_run_end:
+            self._on_run_end()
+        self._run, self._requests, self._ending = LoadFacts(), RequestFacts(), EndingFacts()
+        self._foreign = self._served = self._shared = False
 
     def load(self) -> Load:
         run = self._our_run if self._foreign else self._run
@@ -73,31 +93,32 @@ class LogParser:
         return [] if self._foreign or self._shared else changed
 
     def _follow_runs(self, message: str) -> None:
-        if found := _OLLAMA_STARTS_RUNNER.match(message):
-            self._under_ollama, self._ending = True, EndingFacts()
-            self._begin_run()
+        if found := OLLAMA_STARTS_RUNNER.match(message):
+            self._under_ollama = True
+            self.begin_run()
             self._requests = RequestFacts(runner_is_silent="llama-server --" not in message)
             self._name_port(int(found[1]))
             if self._ollama_lacks_gpu:
                 self._run.notice("no-gpu-found")
+            if self._ollama_dropped_igpu:
+                self._run.notice("igpu-dropped")
+        elif message.startswith((_OLLAMA_DROPS_DEVICE, _OLLAMA_STARTS)):
+            self._ollama_dropped_igpu = message.startswith(_OLLAMA_DROPS_DEVICE)
         elif found := _OLLAMA_FINDS_DEVICE.match(message):
             self._ollama_lacks_gpu = found[1] == "cpu"
         elif _OLLAMA_HAS_SEVERAL.match(message):
-            self._shared = True
+            self._shared = self._on_run_end is None
         elif self._under_ollama:
             return  # only Ollama's own lines divide its runners
         elif found := _LISTENING.match(message):
             self._served, self._ending = True, EndingFacts()
             self._name_port(int(found[1]))
         elif _BETWEEN_RUNS.match(message):
-            if self._served or self._run.has_weights:
-                self._begin_run()
-            if "cleaning up" not in message:
-                self._ending = EndingFacts()
-
-    def _begin_run(self) -> None:
-        self._run, self._requests = LoadFacts(), RequestFacts()
-        self._foreign = self._served = self._shared = False
+            ending = self._ending
+            if self._served or self._run.has_weights or ending.ending:
+                self.begin_run()
+            if "cleaning up" in message:
+                self._ending = ending
 
     def _name_port(self, port: int) -> None:
         self._foreign = self._port not in (None, port)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from spilltop.probes.logs import unnamed
 from spilltop.probes.logs.failures import error_of
 from spilltop.probes.logs.lines import COUNT, DECIMAL, clock_s, to_float
 from spilltop.probes.logs.slot_lines import DRAFTS, TIMING, updated, with_prompt_size
@@ -20,6 +21,7 @@ _CHOICE = re.compile(
     rf"({DECIMAL})(?:.*f_keep = ({DECIMAL}))?)"
 )
 _ERROR = re.compile(rf"task id = {COUNT}, error: (.*)")
+_KEYED_ERROR = re.compile(rf'ERR \[ *send_error\] .* id_task={COUNT} error="(.*)')
 _CANCEL = re.compile(rf"cancel task, id_task = {COUNT}")
 _EVICTION = re.compile(
     rf"- (?:.* removing oldest entry \(size =|prompt state size) ({DECIMAL}) MiB"
@@ -32,14 +34,15 @@ _OLLAMA_CALL = re.compile(
     r'"/(?:api/(?:chat|generate|embed\w*)|v1/(?:\w+/)?(?:completions|embeddings|responses|messages))'
     r'["?]'
 )
-_GO_DURATION = re.compile(rf"({DECIMAL})(h|ms|m|s|µs|ns)")
-_UNIT_S = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "µs": 1e-6, "ns": 1e-9}
+_GO_DURATION = re.compile(rf"({DECIMAL})(h|ms|m|s|\D\D?s)")
+_UNIT_S = {"h": 3600, "m": 60, "s": 1, "ms": 1e-3, "ns": 1e-9}
+_MICROSECOND_S = 1e-6  # its sign comes in whatever the terminal made of it
 _CLIENT_LEFT = 499
 _NOTHING_YET = LoggedRequest(-1)
 
 
 class RequestFacts:
-    def __init__(self, *, runner_is_silent: bool = False) -> None:
+    def __init__(self, *, runner_is_silent: bool = True) -> None:
         """Ollama's own runner logs no requests, so the daemon's calls stand for them."""
         self._runner_is_silent = runner_is_silent
         self._requests: dict[int, LoggedRequest] = {}
@@ -49,10 +52,12 @@ class RequestFacts:
         self._latest_in_slot: dict[int, int] = {}
         self._last_task: int | None = None
         self._last_ended: int | None = None
+        self._unnamed = unnamed.UnnamedRequests()
         self._readers: tuple[tuple[re.Pattern[str], Callable[[re.Match[str]], None]], ...] = (
             (TIMING, self._continue),
             (DRAFTS, self._continue),
             (_ERROR, self._fail),
+            (_KEYED_ERROR, self._fail),
             (_CANCEL, self._cancel),
             (_EVICTION, self._evict),
             (_PURGE, self._purge),
@@ -68,6 +73,8 @@ class RequestFacts:
                 self._in_slot(int(found[1]), int(found[2]), found[3], line)
             elif choice := _CHOICE.match(found[3]):
                 self._choose(int(found[1]), choice)
+            elif (task := self._latest_in_slot.get(int(found[1]))) is not None:
+                self._last_task = task  # ik_llama.cpp prints a slot's timings under no task
             return True
         if found := _KEYED_SLOT.match(message):  # builds of 2024, and their forks
             self._in_slot(int(found[2]), int(found[3]), found[1], line)
@@ -76,7 +83,7 @@ class RequestFacts:
             if found := pattern.match(message):
                 read(found)
                 return True
-        return False
+        return self._add_unnamed(message)
 
     def take_changed(self) -> list[LoggedRequest]:
         """In the order in which they began."""
@@ -84,6 +91,12 @@ class RequestFacts:
         if not changed:
             return []
         return [with_prompt_size(r) for task, r in self._requests.items() if task in changed]
+
+    def _add_unnamed(self, message: str) -> bool:
+        request = self._unnamed.add(message)
+        if request:
+            self._put(request)
+        return request is not None
 
     def _put(self, request: LoggedRequest) -> None:
         if request != self._requests.get(request.task):
@@ -96,6 +109,7 @@ class RequestFacts:
         return None if self._last_task is None else self._requests.get(self._last_task)
 
     def _in_slot(self, slot: int, task: int, message: str, line: str) -> None:
+        self._runner_is_silent = False
         if task not in self._requests:
             self._begin(slot, task, clock_s(line) if "processing task" in message else None)
         before = self._requests[task]
@@ -108,6 +122,9 @@ class RequestFacts:
     def _begin(self, slot: int, task: int, began_s: float | None) -> None:
         self._put(replace(self._coming, task=task, slot=slot, began_s=began_s))
         self._coming = _NOTHING_YET
+        before = self._requests.get(self._latest_in_slot.get(slot, -1))
+        if before and before.decode_s is not None:  # a paste may leave out its release
+            self._put(replace(before, finished=True))
         if slot < MOST_REQUESTS:
             self._latest_in_slot[slot] = task
         latest = map(self._requests.get, self._latest_in_slot.values())
@@ -130,7 +147,10 @@ class RequestFacts:
 
     def _continue(self, found: re.Match[str]) -> None:
         """Older builds put a request's figures on lines of their own."""
-        if request := self._last():
+        request = self._last()
+        if request is None or (found.re is TIMING and request.decode_s is not None):
+            self._add_unnamed(found.string)
+        else:
             self._put(updated(request, found.string, None))
 
     def _fail(self, found: re.Match[str]) -> None:
@@ -168,7 +188,8 @@ class RequestFacts:
 
     def _call(self, found: re.Match[str]) -> None:
         status = int(found[1])
-        seconds = sum(to_float(n) * _UNIT_S[unit] for n, unit in _GO_DURATION.findall(found[2]))
+        parts = _GO_DURATION.findall(found[2])
+        seconds = sum(to_float(n) * _UNIT_S.get(unit, _MICROSECOND_S) for n, unit in parts)
         if self._runner_is_silent:
             self._last_task = (self._last_task or 0) + 1
             request = replace(self._coming, task=self._last_task, finished=True)

@@ -86,8 +86,10 @@ def with_prompt_size(request: LoggedRequest) -> LoggedRequest:
             prefill_progress=1.0,
             prefill_s=None,
         )
-    if request.prompt_tokens or prefilled is None:
+    if prefilled is None or (request.prompt_tokens and request.cached_tokens is not None):
         return request
+    if request.prompt_tokens:
+        return replace(request, cached_tokens=max(request.prompt_tokens - prefilled, 0))
     if request.cached_tokens is not None:
         return replace(request, prompt_tokens=request.cached_tokens + prefilled)
     prompt = context - (request.decoded_tokens - 1)  # the last token is never fed back

@@ -1,22 +1,41 @@
-"""Plays a recording or an `nvidia-smi dmon` log through the same diagnosis as a live run."""
+"""Plays a recording, a server's log or `nvidia-smi` output through the live diagnosis."""
 
 import argparse
+import sys
+import time
 from collections.abc import Iterator
+from contextlib import closing
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
 from spilltop import observe, screen
 from spilltop.diagnosis.engine import Diagnosis
+from spilltop.diagnosis.frame import Frame
+from spilltop.diagnosis.text import size
 from spilltop.errors import UsageError
 from spilltop.output import lines, markdown, summary
+from spilltop.output.request_table import RequestTable
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.saved.dmon import DmonError, read_dmon
-from spilltop.probes.saved.recording import RecordingError, is_recording, read_recording
+from spilltop.probes.saved.files import read_saved
+from spilltop.probes.saved.recording import RecordingError
+from spilltop.probes.saved.text import Progress, SavedFileError
+
+PROGRESS_EVERY_S = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a recording or a dmon log")
+    parser.add_argument(
+        "file",
+        type=Path,
+        nargs="?",
+        metavar="FILE",
+        help="a recording, a server's log, or nvidia-smi's dmon or --query-gpu output "
+        "(default, or -: standard input)",
+    )
+    parser.add_argument(
+        "--full", action="store_true", help="diagnose every line of a very long log, however slowly"
+    )
     add_options(parser)
 
 
@@ -35,29 +54,67 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return play(args.file, f"replay of {args.file.name}", args)
+    if args.file is None and sys.stdin.isatty():
+        raise UsageError("replay needs a FILE, or a log on standard input")
+    path = args.file or Path("-")
+    return play(path, f"replay of {path.name}", args, full=args.full)
 
 
-def play(path: Path, banner: str, args: argparse.Namespace) -> int:
-    frames = Diagnosis(args.ignore).frames(_samples(path))
-    first = next(frames, None)  # a file that cannot be read is refused before the screen opens
-    if first is None:
-        raise UsageError(f"{path} holds no samples")
-    frames = chain([first], frames)
-    if args.markdown:
-        print(markdown.report(summary.sum_up(frames) or first).rstrip())
-    elif args.json or not screen.has_terminal():
-        lines.print_frames(frames, as_json=args.json)
-    else:
-        screen.play(partial(_samples, path), partial(Diagnosis, args.ignore), banner, args.speed)
+def play(path: Path, banner: str, args: argparse.Namespace, *, full: bool = False) -> int:
+    # The screen reads a file again to go back in it, which a pipe does not allow.
+    on_screen = not (args.json or args.markdown) and screen.has_terminal() and path.is_file()
+    # Lines that scroll past on the terminal are progress enough.
+    shows_progress = sys.stderr.isatty() and (args.markdown or not sys.stdout.isatty())
+    with closing(_Progress()) as progress:
+        samples = _samples(path, full, progress.show if shows_progress else None)
+        first = next(samples)  # a file that cannot be read is refused before the screen opens
+        if on_screen:
+            read = partial(_samples, path, full)
+            screen.play(read, partial(Diagnosis, args.ignore), banner, args.speed)
+            return 0
+        frames = Diagnosis(args.ignore).frames(chain([first], samples))
+        is_log = any(server.log and server.log.saved for server in first.servers)
+        if args.json or not (args.markdown or is_log):
+            lines.print_frames(frames, as_json=args.json)
+            return 0
+        whole = summary.sum_up(frames if args.markdown else _listing_requests(frames))
+    assert whole  # there was a first Sample
+    print(markdown.report(whole).rstrip() if args.markdown else f"\n{summary.in_words(whole)}")
     return 0
 
 
-def _samples(path: Path) -> Iterator[Sample]:
+def _listing_requests(frames: Iterator[Frame]) -> Iterator[Frame]:
+    """A server's log has no meters for a row each second, so it gets one for each request."""
+    table = RequestTable()
+    for frame in frames:
+        sys.stdout.writelines(table.new_rows(frame))
+        yield frame
+    sys.stdout.writelines(table.new_rows(None))
+
+
+def _samples(path: Path, full: bool, on_progress: Progress | None = None) -> Iterator[Sample]:
     try:
-        yield from read_recording(path) if is_recording(path) else read_dmon(path)
-    except (RecordingError, DmonError) as error:
+        yield from read_saved(path, full=full, on_progress=on_progress)
+    except (RecordingError, SavedFileError) as error:
         raise UsageError(str(error)) from None
+
+
+class _Progress:
+    """One line on standard error, for a file that takes a while."""
+
+    def __init__(self) -> None:
+        self._due_at = time.monotonic() + PROGRESS_EVERY_S
+        self._shown = False
+
+    def show(self, read_bytes: int, total_bytes: int | None) -> None:
+        if (now := time.monotonic()) >= self._due_at:
+            self._due_at, self._shown = now + PROGRESS_EVERY_S, True
+            share = f" ({read_bytes / total_bytes:.0%})" if total_bytes else ""
+            print(f"\r\x1b[Kread {size(read_bytes)}{share}", end="", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _speed(text: str) -> float:

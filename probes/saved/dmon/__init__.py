@@ -1,7 +1,5 @@
 """Turns a saved or pasted `nvidia-smi dmon` log into Samples."""
 
-import codecs
-import io
 import re
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time, timedelta
@@ -10,38 +8,28 @@ from pathlib import Path
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Throttle
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.readings.source import SourceStatus
-from spilltop.probes.saved.dmon.table import LONGEST_LINE, DmonError, Row, Table, number
-
-__all__ = ["DmonError", "read_dmon"]
+from spilltop.probes.saved.dmon.table import Row, Table, number
+from spilltop.probes.saved.meters import selection_by_meters
+from spilltop.probes.saved.text import UNDATED, Text, open_text
 
 _CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d)(?:\.\d+)?\s?([AaPp][Mm])?")
 _DATE = re.compile(r"(20\d\d)(\d\d)(\d\d)")
-_UNDATED = date(1970, 1, 2)  # the first day that is after the epoch in every time zone
-_LONGEST_STEP_S = 86400
+_LONGEST_STEP_S = 7 * 86400  # a long log is read in stretches, days apart
 _MIB = 1 << 20
 _SILENT_ROWS_WHEN_LOST = 3
 
 
 def read_dmon(path: Path) -> Iterator[Sample]:
-    try:
-        with path.open("rb") as file:
-            text = io.TextIOWrapper(file, _encoding(file.peek(64)), errors="replace")
-            yield from _samples(Table(iter(lambda: text.readline(LONGEST_LINE), "")))
-    except OSError as error:
-        raise DmonError(f"cannot read {path}: {error.strerror}") from error
-    except DmonError as error:
-        raise DmonError(f"{path}: {error}") from None
+    with open_text(path) as text:
+        yield from dmon_samples(text)
 
 
-def _encoding(start: bytes) -> str:
-    if start.startswith(codecs.BOM_UTF16_LE) or start[1:4:2] == b"\0\0":
-        return "utf-16-le"
-    if start.startswith(codecs.BOM_UTF16_BE) or start[0:3:2] == b"\0\0":
-        return "utf-16-be"
-    return "utf-8"
+def dmon_samples(text: Text) -> Iterator[Sample]:
+    def gpu_in(line: str) -> Gpu | None:
+        row = table.row(line)
+        return _gpu(row) if row else None
 
-
-def _samples(table: Table) -> Iterator[Sample]:
+    table: Table = Table(text.lines(selection_by_meters(gpu_in)))
     clock = _Clock()
     silent_rows: dict[int, int] = {}
     for rows in _rounds(table.rows()):
@@ -55,7 +43,7 @@ def _samples(table: Table) -> Iterator[Sample]:
                 silent_rows[index] += 1
             lost = silent_rows.get(index, 0) >= _SILENT_ROWS_WHEN_LOST
             gpus.append(Gpu(gpu.card, "lost") if lost else gpu)
-        detail = f"incomplete rows skipped: {table.skipped}" if table.skipped else ""
+        detail = f"incomplete rows skipped: {table.skipped}" if table.skipped else text.note
         source = SourceStatus("dmon log", "ok", detail)
         survey = GpuSurvey(tuple(gpus))
         yield Sample(clock.elapsed_s, clock.now.timestamp(), survey=survey, sources=(source,))
@@ -76,7 +64,7 @@ class _Clock:
     """Follows the log's timestamps, or counts where it has none."""
 
     def __init__(self) -> None:
-        self.now = datetime.combine(_UNDATED, time())
+        self.now = UNDATED
         self.elapsed_s = 0.0
         self._started = False
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-# The widest real line has about 500 characters, and a header returns every screenful.
-LONGEST_LINE = 4096
-LONGEST_PREAMBLE_LINES = 2000
+from spilltop.probes.saved.text import SavedFileError
+
+LONGEST_PREAMBLE_LINES = 2000  # a header returns every screenful
 MOST_GPUS = 256
 
 _METERS = {"sm", "mem", "rxpci", "txpci", "pcirx", "pcitx", "pci", "fb"}
@@ -19,14 +19,10 @@ _LEADING = {"date", "time", "gpu"}
 _COMMAND = "nvidia-smi dmon -s pucvmet -o DT"
 
 # Colour codes, the marks of a quotation or of Markdown, and invisible characters.
-_DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\^C|^[> ]*>|[`*\ufeff\u200b\0]")
+DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\^C|^[> ]*>|[`*\ufeff\u200b\0]")
 _NUMBER = re.compile(r"(\d{1,3}(?:[,.'\s]\d{3})+|\d{1,12})(?:[.,](\d{1,6}))?\s?(?:%|[A-Za-z/]+)?")
 _DELAY = re.compile(r"dmon\b.*\s(?:-d|--delay)[ =]*([1-9]\d{0,4})\b")
 Row = dict[str, str]
-
-
-class DmonError(Exception):
-    """The file is not a dmon log that can be read. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +60,10 @@ class _Header:
         return row if index is not None and index < MOST_GPUS else None
 
 
+def is_header(line: str) -> bool:
+    return _Header.parse(DECORATION.sub("", line)) is not None
+
+
 def _split(line: str, delimiter: str | None) -> list[str]:
     if delimiter is None:
         return line.split()
@@ -78,15 +78,16 @@ class Table:
     def __init__(self, lines: Iterable[str]) -> None:
         self.delay_s = 1.0
         self.skipped = 0
-        self._lines = (_DECORATION.sub("", line) for line in lines)
+        self._header: _Header | None = None
+        self._lines = (DECORATION.sub("", line) for line in lines)
 
     def rows(self) -> Iterator[Row]:
         header, preamble = self._first_header()
-        found, widths = False, (0, 0)
+        self._header, found, widths = header, False, (0, 0)
         # A paste can begin between two headers, so rows may precede the first.
         for line in itertools.chain(preamble, self._lines):
             if repeated := _Header.parse(line):
-                header = repeated
+                header = self._header = repeated
             elif (row := header.row(line)) is None:
                 self.skipped += line.lstrip()[:1].isdecimal()
             elif _torn(line, widths):
@@ -97,7 +98,13 @@ class Table:
             widths = widths[1], len(line.rstrip())
         if not found:
             columns = " ".join(header.columns)
-            raise DmonError(f"no row has a value for each column of the dmon header ({columns})")
+            raise SavedFileError(
+                f"no row has a value for each column of the dmon header ({columns})"
+            )
+
+    def row(self, line: str) -> Row | None:
+        """Any line, by the latest header."""
+        return self._header.row(DECORATION.sub("", line)) if self._header else None
 
     def _first_header(self) -> tuple[_Header, list[str]]:
         preamble: list[str] = []
@@ -107,12 +114,14 @@ class Table:
                 if delay := _DELAY.search(line):
                     self.delay_s = float(delay[1])
             elif "pid" in header.columns:
-                raise DmonError(f"this is the output of pmon, not dmon; run `{_COMMAND}`")
+                raise SavedFileError(f"this is the output of pmon, not dmon; run `{_COMMAND}`")
             elif _USEFUL.isdisjoint(header.columns):
-                raise DmonError(f"no useful column (sm, mem, rxpci, pclk...); run `{_COMMAND}`")
+                raise SavedFileError(
+                    f"no useful column (sm, mem, rxpci, pclk...); run `{_COMMAND}`"
+                )
             else:
                 return header, [*preamble, line]
-        raise DmonError(
+        raise SavedFileError(
             "no dmon header (a line such as `# gpu sm mem`), so the columns are unknown; "
             f"include it, or run `{_COMMAND}`"
         )

@@ -1,5 +1,6 @@
 """Real files, pipes and tmux panes, written to by small processes that copy their input."""
 
+import json
 import os
 import shlex
 import subprocess
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from spilltop.probes import logs
-from spilltop.probes.logs import LogProbe, tmux
+from spilltop.probes.logs import LogProbe, origin, tmux
 from spilltop.probes.logs.file import SEARCHED_BYTES, FileFeed
 from spilltop.probes.readings.log import Load
 from tests.support.llama_server import wait_for
@@ -92,6 +93,43 @@ def test_rotation_and_truncation_lose_neither_lines_nor_the_load(tmp_path, follo
     path.write_text(request(3) + NOISE * 10)
     assert tasks_until(probe, 3) == [3]
     assert probe.read().load.offloaded_layers == 3
+
+
+def test_a_writer_that_keeps_its_file_is_followed_when_logrotate_creates_another(tmp_path):
+    path = tmp_path / "log"
+    path.write_text("first\n")
+    with closing(FileFeed(path, "log", 0.0, None)) as feed:
+        feed.backlog()
+        rotated = path.rename(tmp_path / "log.1")
+        path.touch()
+        assert feed.news() == ""
+        append(rotated, "second\n")
+        assert feed.news() == "second\n"
+        append(path, "reopened\n")
+        assert feed.news() == "reopened\n"
+
+
+def test_a_containers_log_is_found_by_the_id_in_its_cgroup(tmp_path, follow, writer, monkeypatch):
+    name, read_text = "5e" * 32, origin.read_text
+    cgroup = f"0::/system.slice/docker-{name}.scope\n"
+    monkeypatch.setattr(origin, "DOCKER_ROOTS", (tmp_path / "absent", tmp_path))
+    monkeypatch.setattr(origin, "read_text", lambda p: cgroup if "cgroup" in p else read_text(p))
+    server = writer(subprocess.PIPE)
+    path = tmp_path / "containers" / name / f"{name}-json.log"
+    path.parent.mkdir(parents=True)
+    path.write_text("".join(json.dumps({"log": line}) + "\n" for line in OFFLOAD.splitlines(True)))
+    assert follow(server.pid).read().load.offloaded_layers == 3
+
+
+def test_lm_studios_log_is_found_beside_its_backend(tmp_path, follow, cleanup):
+    program = tmp_path / "extensions/backends/llama.cpp-linux/backend"
+    backend = subprocess.Popen([program], executable="cat", stdin=subprocess.PIPE)
+    cleanup.enter_context(backend)
+    wait_for(lambda: psutil.Process(backend.pid).cmdline() == [str(program)], "its program")
+    path = tmp_path / "server-logs/2026-06/2026-06-11.1.log"
+    path.parent.mkdir(parents=True)
+    path.write_text("".join(f"2026-06-11 14:20:33 [DEBUG]\n {x}\n" for x in OFFLOAD.splitlines()))
+    assert follow(backend.pid).read().load.offloaded_layers == 3
 
 
 def test_a_line_is_read_only_once_it_is_whole(tmp_path):

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from spilltop.probes.saved.dmon import DmonError, read_dmon
+from spilltop.probes.saved.dmon import read_dmon
 from spilltop.probes.saved.dmon.table import LONGEST_PREAMBLE_LINES
+from spilltop.probes.saved.text import SavedFileError
 
 HEADER = """\
 # gpu     sm    mem    enc    dec    jpg    ofa  rxpci  txpci
@@ -167,12 +168,12 @@ def test_skipped_rows_are_counted(read):
     ids=["empty", "rows alone", "binary", "late header", "useless", "pmon", "header alone"],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(read, content, message):
-    with pytest.raises(DmonError, match=f"dmon.log: .*{message}"):
+    with pytest.raises(SavedFileError, match=f"dmon.log: .*{message}"):
         read(content)
 
 
 def test_a_missing_file_is_named(tmp_path):
-    with pytest.raises(DmonError, match=r"cannot read .*absent: No such file"):
+    with pytest.raises(SavedFileError, match=r"cannot read .*absent: No such file"):
         next(read_dmon(tmp_path / "absent"))
 
 
@@ -218,7 +219,7 @@ def test_any_rows_give_sound_samples_or_a_refusal(read, mark, rows):
     table = [["#date", "time", "gpu", "sm", "rxpci"], *([*r[:2], "0", *r[2:]] for r in rows)]
     try:
         samples = read("\n".join(mark.join(row) for row in table))
-    except DmonError:
+    except SavedFileError:
         return
     times = [sample.taken_at for sample in samples]
     assert times == sorted(set(times))

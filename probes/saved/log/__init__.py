@@ -1,0 +1,194 @@
+"""Turns a server's saved or pasted log into Samples, with the parser that reads a live one."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from spilltop.probes.logs.lines import unwrap
+from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Vendor
+from spilltop.probes.readings.log import LoggedDevice, LoggedRequest
+from spilltop.probes.readings.sample import Sample, Server
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.saved.log.clock import Clock
+from spilltop.probes.saved.log.server import SavedServer
+from spilltop.probes.saved.text import SKIPPED, Selection, Text
+
+SETTLING_SAMPLES = 3
+"""A second apart, at a run's end: a finding has to last before it is raised."""
+PHASED_REQUESTS = 200
+"""So many get a Sample for each phase. A long log's later ones get one in all."""
+UNSTAMPED_PAUSE_S = 3.0
+MOST_SERVERS = 4
+
+_LEAST_STEP_S = 0.001
+_VENDORS: dict[Vendor, re.Pattern[str]] = {
+    "nvidia": re.compile(r"NVIDIA|GeForce|Tesla|Quadro|RTX|GRID|Orin"),
+    "amd": re.compile(r"AMD|Radeon|^1002:"),
+    "intel": re.compile(r"Intel"),
+}
+_LOAD_WORDS = ("buffer size", "layers to GPU", "loading model", "n_ctx  ")
+_TROUBLE_WORDS = (
+    "error",
+    "ASSERT",
+    "Segmentation",
+    "SIG",
+    "Abort",
+    "Killed",
+    "KILL",
+    "cancel task",
+    "truncated = 1",
+    "truncating",
+    "forcing full",
+    "removing oldest",
+    "| 500 |",
+)
+_PLACEMENT = re.compile(r"offloaded \d+/\d+")
+_DECODE_TIME = re.compile(r"  eval time = .*?\( *(\d{1,6})[.,]")
+
+
+def _kind_of(block: str) -> tuple[object, ...]:
+    """Its troubles, its placement, and its first token time to a power of two."""
+    placed, timed = _PLACEMENT.search(block), _DECODE_TIME.search(block)
+    troubles = (word in block for word in _TROUBLE_WORDS)
+    return placed and placed[0], timed and int(timed[1]).bit_length(), *troubles
+
+
+_SELECTION = Selection(4 << 20, 32 << 10, _kind_of, lambda b: any(w in b for w in _LOAD_WORDS))
+
+
+def log_samples(text: Text) -> Iterator[Sample]:
+    """None at all if no server wrote it."""
+    return _Reader(text).samples(text.lines(_SELECTION))
+
+
+class _Reader:
+    def __init__(self, text: Text) -> None:
+        self._text = text
+        self._servers: dict[int | None, SavedServer] = {}
+        """By the port with which a router marks each child's lines."""
+        self._shown: dict[SavedServer, Server] = {}
+        self._clocks: dict[SavedServer, Clock] = {}
+        self._asked_at: dict[SavedServer, float] = {}
+        self._dated_line = ""
+        self._line = ""
+        self._now = 0.0
+        self._requests = 0
+        self._ready: list[Sample] = []
+
+    def samples(self, lines: Iterable[str]) -> Iterator[Sample]:
+        for line in lines:
+            self._read(line.rstrip("\n"))
+            if self._ready:
+                yield from self._take()
+        for server in self._servers.values():
+            self._end_run(server, leaves=False)
+        yield from self._take()
+
+    def _take(self) -> list[Sample]:
+        ready, self._ready = self._ready, []
+        return ready
+
+    def _read(self, line: str) -> None:
+        if line == SKIPPED:
+            for server in self._servers.values():
+                server.forget_running()
+            return
+        port, messages = unwrap(line)
+        if not any(messages):
+            self._dated_line = line or self._dated_line
+            return
+        server = self._servers.get(port) or self._add_server(port)
+        if server.has_served and self._clocks[server].restarted(line):
+            server.begin_run()
+        for message in messages:
+            ended = server.add(message, line)
+            self._line = line
+            for request in ended:
+                self._show_request(server, request)
+
+    def _add_server(self, port: int | None) -> SavedServer:
+        if len(self._servers) > MOST_SERVERS:
+            oldest = self._servers.pop(next(iter(self._servers)))
+            self._end_run(oldest)
+            del self._clocks[oldest], self._asked_at[oldest]
+        server = self._servers[port] = SavedServer(self._end_run)
+        self._clocks[server], self._asked_at[server] = Clock(), self._now
+        return server
+
+    def _show_request(self, server: SavedServer, request: LoggedRequest) -> None:
+        """A log times a request only at its end, so its phases are laid out back from there."""
+        prefill_s, decode_s = request.prefill_s or 0, request.decode_s or 0
+        lasted_s = request.call_s or prefill_s + decode_s
+        if request.began_s is not None and request.ended_s is not None:
+            lasted_s = max(request.ended_s - request.began_s, lasted_s)
+        ended_at = self._time(server, lasted_s + UNSTAMPED_PAUSE_S)
+        self._requests += 1
+        is_first = server not in self._shown
+        if (is_first or self._requests <= PHASED_REQUESTS) and ended_at - lasted_s > self._now:
+            self._show(server, ended_at - lasted_s, server.take_amended())
+            if prefill_s and decode_s:
+                self._show(server, ended_at - decode_s, [_after_prefill(request)])
+        self._show(server, ended_at, [*server.take_amended(), request])
+
+    def _end_run(self, server: SavedServer, *, leaves: bool = True) -> None:
+        if server.is_worth_showing:
+            for request in server.take_rest():
+                self._show_request(server, request)
+            if server not in self._shown:
+                self._now = max(self._time(server, 1), self._now)
+            for _ in range(SETTLING_SAMPLES):
+                self._show(server, self._now + 1, server.take_amended(), last=True)
+            if server.has_died:
+                del self._shown[server]
+                self._add_sample(server, self._now + 1, tuple(self._shown.values()), GpuSurvey())
+        if leaves:
+            self._shown.pop(server, None)
+        self._clocks[server].forget_uptime()
+
+    def _time(self, server: SavedServer, unstamped_s: float) -> float:
+        """Of the latest line."""
+        since = self._asked_at[server] if server in self._shown else self._now
+        at = self._clocks[server].advance(self._line, self._dated_line, since, unstamped_s)
+        self._asked_at[server] = at
+        return at
+
+    def _show(
+        self, server: SavedServer, at: float, requests: list[LoggedRequest], *, last: bool = False
+    ) -> None:
+        at = max(at, self._now + _LEAST_STEP_S)
+        reading = server.reading(at, tuple(requests), last=last)
+        servers = tuple((self._shown | {server: reading}).values())
+        self._shown[server] = server.reading(at, (), last=last)
+        self._add_sample(server, at, servers, _survey(reading.load.devices))
+
+    def _add_sample(
+        self, about: SavedServer, at: float, servers: tuple[Server, ...], survey: GpuSurvey
+    ) -> None:
+        self._now, wall_time = at, max(self._clocks[about].wall_time(at), 0)
+        source = SourceStatus("saved log", "ok", self._text.note)
+        self._ready.append(Sample(at, wall_time, None, survey, servers, (source,)))
+
+
+def _after_prefill(request: LoggedRequest) -> LoggedRequest:
+    return replace(
+        request,
+        finished=False,
+        ended_s=None,
+        call_s=None,
+        context_tokens=None,
+        decoded_tokens=None,
+        decode_s=None,
+        decoded_so_far=None,
+        tokens_per_s_so_far=None,
+    )
+
+
+def _survey(devices: tuple[LoggedDevice, ...]) -> GpuSurvey:
+    """The cards, with none of their meters."""
+    gpus: list[Gpu] = []
+    for device in devices:
+        about = device.description
+        if vendor := next((v for v, pattern in _VENDORS.items() if pattern.search(about)), None):
+            gpus.append(Gpu(Card(len(gpus), vendor, about), vram_total_bytes=device.total_bytes))
+    return GpuSurvey(tuple(gpus))

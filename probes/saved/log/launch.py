@@ -1,0 +1,170 @@
+"""What a log tells of which server wrote it, and of how that was set up."""
+
+import re
+import shlex
+
+from spilltop.probes.logs.unnamed import KOBOLD_SUMMARY
+from spilltop.probes.readings.api import Props
+from spilltop.probes.readings.kinds import Kind
+from spilltop.probes.readings.log import Load
+from spilltop.probes.servers.llama_flags import parse_flags
+
+LLAMA_CPP, IK, OLLAMA = "llama.cpp", "ik-llama.cpp", "ollama"
+LM_STUDIO, KOBOLDCPP, PYTHON = "lm-studio", "koboldcpp", "llama-cpp-python"
+PROGRAMS = {
+    LLAMA_CPP: "llama-server",
+    IK: "llama-server",
+    OLLAMA: "ollama",
+    LM_STUDIO: "LM Studio",
+    KOBOLDCPP: "koboldcpp",
+    PYTHON: "llama-cpp-python",
+}
+
+# All of them pass on llama.cpp's lines, so only their own tell them from it.
+_OWN_LINES = {
+    OLLAMA: re.compile(r'msg="?\w|\[GIN\] '),
+    KOBOLDCPP: re.compile(r"Welcome to KoboldCpp|(Ctx|Context)Limit: ?\d|Processing Prompt [\[(]"),
+    LM_STUDIO: re.compile(r"\[LM STUDIO|LlamaV\d::|\[\S+\] Running chat completion|Total prompt t"),
+    PYTHON: re.compile(r"Llama\.generate: "),
+    # llama.cpp itself dropped keyed lines in September 2024.
+    IK: re.compile(
+        r"[A-Z]+ \[ *\w+\] .* timestamp=(17[3-9]|1[89]\d)\d{7}\b|\w+: (mla_attn|fused_moe) +="
+    ),
+}
+_VERSION = re.compile(
+    r"(?:(?:\w+: )?build:? (?:= )?|build_info: b|INFO \[ *main\] build info .*\bbuild=)(\d{3,6})\b"
+    r'|(?:Welcome to KoboldCpp - Version |msg="Listening on \S+ \(version )(\d[\w.-]{0,20})'
+)
+_COMMAND = re.compile(r"[^\"']{0,200}?\bllama(?:-server(?:\.exe)?| server?) +((?:--?\w|[\\^]$).*)")
+_CONTINUES = ("\\", "^")
+_LONGEST_COMMAND = 8192
+_N = r"(\d{1,9})\b"
+_PATH = r"(.{1,400}?)"
+_CONTEXT = r"llama_(?:context|new_context_with_model|init_from_model): "
+_SETTINGS = {
+    "--model": rf"loading model '{_PATH}'|(?:\w+: loaded meta .* from) {_PATH} \(version"
+    rf"|(?:Loading (?:Text )?[Mm]odel|LlamaV\d::load called with model path): {_PATH}$",
+    "--model-draft": rf"(?:\w+: )?loading draft model '{_PATH}'",
+    "--ctx-size": rf"{_CONTEXT}n_ctx += {_N}",
+    "--parallel": rf"{_CONTEXT}n_seq_max += {_N}|initializing.* n_slots = {_N}",
+    "--batch-size": rf"{_CONTEXT}n_batch += {_N}",
+    "--ubatch-size": rf"{_CONTEXT}n_ubatch += {_N}",
+    "--threads": rf"system[_ ]info: n_threads = {_N}",
+    "--cache-type-k": r"llama_\w+: .*size += .* K \((\w{1,8})\):",
+    "--cache-type-v": r"llama_\w+: .*size += .* V \((\w{1,8})\):",
+}
+_SETTING_PATTERNS = {name: re.compile(pattern) for name, pattern in _SETTINGS.items()}
+_SIGNS = (
+    (r"\w+: creating MTP draft context", "--spec-type", "draft-mtp"),
+    (rf"(?:{_CONTEXT}|initializing, .*)kv_unified += '?true", "--kv-unified", ""),
+    (r"\w+: using full-size SWA cache", "--swa-full", ""),
+    (r"prompt cache is disabled", "--cache-ram", "0"),
+)
+_SIGN_PATTERNS = [(re.compile(pattern), name, value) for pattern, name, value in _SIGNS]
+_DEFAULTS = {
+    "--batch-size": "2048",
+    "--ubatch-size": "512",
+    "--cache-type-k": "f16",
+    "--cache-type-v": "f16",
+}
+_SLOT_CONTEXT = re.compile(rf"(?:\bn_ctx_(?:slot|seq|per_seq) +=|new slot, n_ctx =) {_N}")
+_FITS = re.compile(r"\w*_fit\w*: |fitting params")
+_KOBOLD_OPTION = re.compile(r"\b(\w+)=(-?\d{1,9}|True)\b")
+_KOBOLD_FLAGS = {
+    "gpulayers": "--n-gpu-layers",
+    "contextsize": "--ctx-size",
+    "blasbatchsize": "--ubatch-size",
+    "batchsize": "--ubatch-size",
+    "threads": "--threads",
+    "moecpu": "--n-cpu-moe",
+    "lowvram": "--no-kv-offload",
+}
+
+
+def kind_named_by(message: str) -> Kind | None:
+    return next((kind for kind, pattern in _OWN_LINES.items() if pattern.match(message)), None)
+
+
+def version_in(message: str) -> str | None:
+    found = _VERSION.match(message)
+    return found and (found[2] or f"b{found[1]}")
+
+
+def flags_of(arguments: str) -> dict[str, str]:
+    """Only those that `parse_flags` knows to be settings, so never a key or a prompt."""
+    try:
+        words = shlex.split(arguments.replace("\\", "/"))
+    except ValueError:  # a quotation that never ends may hold anything
+        words = re.split(r"[\"']", arguments)[0].split()
+    return parse_flags(words, None)
+
+
+class LaunchFacts:
+    """Of one run."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, str] = {}
+        """By the user, or by a manager."""
+        self._command = ""
+        self._seen: dict[str, str] = {}
+        self._slot_context_tokens: int | None = None
+        self._fits = False
+
+    def add(self, message: str, *, may_be_command: bool) -> None:
+        if self._command.endswith(_CONTINUES) and len(self._command) < _LONGEST_COMMAND:
+            self._read_command(f"{self._command[:-1]} {message}")
+        elif may_be_command and (found := _COMMAND.match(message)):
+            self._read_command(found[1])
+        elif message.startswith("Namespace("):
+            self._read_kobold_options(message)
+        for name, pattern in _SETTING_PATTERNS.items():
+            if found := pattern.match(message):  # a draft's come later
+                self._seen.setdefault(name, found[found.lastindex or 0])
+        for pattern, name, value in _SIGN_PATTERNS:
+            if pattern.match(message):
+                self._seen[name] = value
+        self._fits |= bool(_FITS.match(message))
+        self.add_context(message)
+
+    def add_context(self, message: str) -> None:
+        """Requests tell it too, which serves where the log has lost its start."""
+        if found := _SLOT_CONTEXT.search(message):
+            self._slot_context_tokens = int(found[1])
+        elif found := KOBOLD_SUMMARY.match(message):
+            self._slot_context_tokens = int(found["limit"])
+
+    def flags(self, kind: Kind, load: Load) -> dict[str, str]:
+        seen = {name: value for name, value in self._seen.items() if value != _DEFAULTS.get(name)}
+        layers, total = load.offloaded_layers, load.total_layers
+        by_hand = kind in (LLAMA_CPP, IK, PYTHON) and not (self._fits or self._command)
+        if by_hand and layers and total and layers < total and "--model" in seen:
+            seen["--n-gpu-layers"] = str(layers)  # the whole load is here, and --fit had no part
+        if self.given.get("--ctx-size") == "0":
+            return self.given | seen
+        return seen | self.given
+
+    def props(self, flags: dict[str, str], version: str | None) -> Props:
+        slots, context = (_count(flags.get(name)) for name in ("--parallel", "--ctx-size"))
+        pools = 1 if "--kv-unified" in flags else slots or 1
+        return Props(
+            version=version,
+            model_path=flags.get("--model"),
+            slots=slots,
+            slot_context_tokens=self._slot_context_tokens or (context and context // pools),
+        )
+
+    def _read_command(self, arguments: str) -> None:
+        self._command = arguments
+        self.given = flags_of(arguments.rstrip("".join(_CONTINUES)))
+
+    def _read_kobold_options(self, message: str) -> None:
+        for name, value in _KOBOLD_OPTION.findall(re.sub(r"'[^']*'|\"[^\"]*\"", "", message)):
+            unset = value.startswith("-") or (value == "0" and name != "gpulayers")
+            if name in _KOBOLD_FLAGS and not unset:
+                self.given[_KOBOLD_FLAGS[name]] = "" if value == "True" else value
+        if "'lowvram'" in message:
+            self.given["--no-kv-offload"] = ""
+
+
+def _count(text: str | None) -> int | None:
+    return int(text[:9]) or None if text and text.isdecimal() else None

@@ -1,0 +1,99 @@
+"""What Ollama's daemon logs about its GPUs, its variables and the runner that it starts."""
+
+import re
+
+from msgspec.structs import replace
+
+from spilltop.probes.logs.lines import DECIMAL
+from spilltop.probes.logs.load_facts import MOST_ENTRIES, size_bytes
+from spilltop.probes.logs.parser import OLLAMA_STARTS_RUNNER
+from spilltop.probes.readings.api import Claim
+from spilltop.probes.readings.log import Load, LoggedDevice
+from spilltop.probes.saved.log.launch import flags_of
+
+_FIELD = re.compile(r'([\w.]+)=(?:"([^"]*)"|(\S*))')
+_SIZE = re.compile(rf"({DECIMAL}) (\w+)")
+_VARIABLE = re.compile(
+    r"\b(OLLAMA_(?:CONTEXT_LENGTH|FLASH_ATTENTION|GPU_OVERHEAD|KEEP_ALIVE|KV_CACHE_TYPE"
+    r"|MAX_LOADED_MODELS|NUM_PARALLEL|SCHED_SPREAD)|(?:CUDA|HIP|ROCR)_VISIBLE_DEVICES)"
+    r":(?!(?:0|false)[ \]])([\w.,-]{1,200})"
+)
+_LOAD_OPTION = re.compile(r"\b(Parallel|BatchSize|KvSize|KvCacheType|NumThreads):(\w{1,9})")
+_FLAGS = {
+    "Parallel": ("--parallel",),
+    "BatchSize": ("--batch-size", "--ubatch-size"),
+    "KvSize": ("--ctx-size",),
+    "KvCacheType": ("--cache-type-k", "--cache-type-v"),
+    "NumThreads": ("--threads",),
+}
+_LAYERS = "--n-gpu-layers"
+
+
+class OllamaFacts:
+    """They outlast a runner, and some come before the line that starts it."""
+
+    def __init__(self) -> None:
+        self.environment: dict[str, str] | None = None
+        self.claim: Claim | None = None
+        self._devices: dict[str, LoggedDevice] = {}
+        self._planned_layers: tuple[int, int] | None = None
+        self._plan: dict[str, str] = {}
+
+    def add(self, message: str, flags: dict[str, str]) -> None:
+        """Puts the runner's settings into `flags`."""
+        fields = {name: quoted or bare for name, quoted, bare in _FIELD.findall(message)}
+        what = fields.get("msg", "")
+        if what == "server config":
+            self.environment, self._devices = dict(_VARIABLE.findall(message)), {}
+        elif what in ("inference compute", "gpu memory") and fields.get("library") != "cpu":
+            self._device(fields)
+        elif what.startswith("offload") and "layers.model" in fields:
+            self._plan = fields
+        elif what == "load":
+            for option, value in _LOAD_OPTION.findall(message):
+                flags |= dict.fromkeys(_FLAGS[option], value)
+        elif what == "loading model" and fields.get("requested", "").isdecimal():
+            flags[_LAYERS] = fields["requested"][:9]
+        elif OLLAMA_STARTS_RUNNER.match(message):
+            flags |= flags_of(fields.get("cmd", ""))
+            flags.pop("--port", None)
+            if self._plan.get("layers.requested", "-1") == "-1" and "llama-server -" not in message:
+                flags.pop(_LAYERS, None)  # the daemon's own choice
+            self._follow_plan()
+
+    def complete(self, load: Load) -> Load:
+        """Until 2025 a runner could be silent, and the daemon's plan is then all there is."""
+        if self._plan:  # the log ends before its runner starts
+            self._follow_plan()
+        if load.total_layers is None and self._planned_layers:
+            layers, total = self._planned_layers
+            load = replace(load, offloaded_layers=layers, total_layers=total)
+        has_sizes = any(device.free_bytes for device in load.devices)
+        if self._devices and not has_sizes:
+            load = replace(load, devices=tuple(self._devices.values()))
+        return load
+
+    def _follow_plan(self) -> None:
+        plan, self._plan = self._plan, {}
+        self.claim = self._planned_layers = None
+        layers, total = plan.get("layers.offload", "")[:5], plan.get("layers.model", "")[:5]
+        if layers.isdecimal() and total.isdecimal() and int(layers) <= int(total):
+            on_cpu = plan.get("library") == "cpu" or plan["msg"] == "offload to cpu"
+            self._planned_layers = 0 if on_cpu else int(layers), int(total)
+            if whole := _size(plan.get("memory.required.full")):
+                in_vram = 0 if on_cpu else _size(plan.get("memory.required.partial")) or 0
+                self.claim = Claim(whole, in_vram)
+
+    def _device(self, fields: dict[str, str]) -> None:
+        key, name = fields.get("id", ""), fields.get("name", "")[:200]
+        free = _size(fields.get("free") or fields.get("available"))
+        if key in self._devices:
+            self._devices[key] = replace(self._devices[key], free_bytes=free)
+        elif name and len(self._devices) < MOST_ENTRIES:
+            about = fields.get("description", name)[:200]
+            self._devices[key] = LoggedDevice(name, about, _size(fields.get("total")), free)
+
+
+def _size(text: str | None) -> int | None:
+    found = _SIZE.match(text or "")
+    return size_bytes(*found.groups()) if found else None

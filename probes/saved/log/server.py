@@ -1,0 +1,163 @@
+"""One server in a saved log, from run to run."""
+
+import re
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from spilltop.probes.logs.parser import LogParser
+from spilltop.probes.readings.api import Api
+from spilltop.probes.readings.kinds import Kind
+from spilltop.probes.readings.log import Ending, Load, Log, LoggedRequest
+from spilltop.probes.readings.sample import Launch, Server, Supervisor
+from spilltop.probes.saved.log import launch
+from spilltop.probes.saved.log.header import HeaderFacts
+from spilltop.probes.saved.log.launch import LaunchFacts
+from spilltop.probes.saved.log.ollama import OllamaFacts
+
+_LOADS = re.compile(
+    r"loading model '|llama_model_loader: loaded meta|(?:\w+: |msg=\")offloaded \d+/"
+)
+_BEGINS_TASK = re.compile(r"\| task (\d{1,9}) \| processing task")
+_LM_STUDIO_LINE = re.compile(r"[\s>]*\[?20\d\d-\d\d-\d\d [\d:]{8}\]? *\[(?:DEBUG|INFO)\]")
+_IN_CONTAINER = re.compile(r'[\s>]*(?:\{"log":|[\w.-]+ +\| |20[\d-]{8}T[\d:.]+Z )')
+_IN_JOURNAL = re.compile(r"[^=|]*\d:\d\d:\d\d\S* \S+ [\w.-]+\[\d+\]: ")
+_MOST_REMEMBERED = 512
+_UNKNOWN_PID = -1
+
+
+class SavedServer:
+    def __init__(self, on_run_end: Callable[["SavedServer"], None]) -> None:
+        self._on_run_end = on_run_end
+        self._parser = LogParser(on_run_end=self._end_run)
+        self._kind: Kind = launch.LLAMA_CPP
+        self._version: str | None = None
+        self._supervisor: Supervisor | None = None
+        self._ollama = OllamaFacts()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._launch, self._header = LaunchFacts(), HeaderFacts()
+        self._described: Server | None = None
+        self._running: dict[int, LoggedRequest] = {}
+        self._ended: dict[int, None] = {}
+        self._amended: dict[int, LoggedRequest] = {}
+
+    @property
+    def has_served(self) -> bool:
+        return bool(self._ended or self._running)
+
+    @property
+    def has_died(self) -> bool:
+        ending = self._parser.ending()
+        return ending is not None and ending.kind != "clean"
+
+    @property
+    def is_worth_showing(self) -> bool:
+        """A command that is only mentioned, or a run's farewell, is not."""
+        load = self._load()
+        known = self._version or self._launch.flags(self._kind, load) != self._launch.given
+        placed = bool(load.buffers or load.total_layers)
+        return (
+            self.has_served
+            or placed
+            or bool((self.has_died or load.notices) and (known or load != Load()))
+        )
+
+    def add(self, message: str, line: str) -> list[LoggedRequest]:
+        """The requests that this message ends."""
+        if self._begins_another_run(message):
+            self.begin_run()
+        about_request = self._parser.add(message, line)
+        if not self._ended:
+            self._identify(message, line)
+            self._launch.add_context(message)
+        if about_request:
+            return self._take_ended()
+        self._version = launch.version_in(message) or self._version
+        if message.startswith("msg="):
+            self._ollama.add(message, self._launch.given)
+        if not self._ended:
+            # The others print prompts and replies, in which a command is just text.
+            self._launch.add(message, may_be_command=self._kind in (launch.LLAMA_CPP, launch.IK))
+            self._header.add(message)
+        return []
+
+    def begin_run(self) -> None:
+        self._parser.begin_run()
+
+    def forget_running(self) -> None:
+        self._running.clear()
+
+    def take_rest(self) -> list[LoggedRequest]:
+        """Those whose end the log does not have. One with its timings lacks only its release."""
+        rest, self._running = self._running.values(), {}
+        return [replace(request, finished=request.decode_s is not None) for request in rest]
+
+    def take_amended(self) -> list[LoggedRequest]:
+        """Ended requests that later lines have added to."""
+        amended, self._amended = self._amended, {}
+        return list(amended.values())
+
+    def reading(self, now: float, requests: tuple[LoggedRequest, ...], *, last: bool) -> Server:
+        server = self._described = self._described or self._describe(now)
+        # A log that just stops has been cut, which is no crash.
+        ending = self._parser.ending() or Ending("clean") if last else None
+        return replace(server, log=Log(server.load, requests, ending, saved=True))
+
+    def _begins_another_run(self, message: str) -> bool:
+        """A quiet or a shortened log has none of the lines with which a run starts."""
+        if found := _BEGINS_TASK.search(message):
+            return int(found[1]) in self._ended
+        is_over = self._kind != launch.OLLAMA and (self.has_served or self._parser.ending())
+        return bool(is_over and _LOADS.match(message))
+
+    def _end_run(self) -> None:
+        self._on_run_end(self)
+        self._reset()
+
+    def _identify(self, message: str, line: str) -> None:
+        if self._kind in (launch.LLAMA_CPP, launch.IK):
+            dated = _LM_STUDIO_LINE.match(line)
+            self._kind = launch.LM_STUDIO if dated else launch.kind_named_by(message) or self._kind
+        if self._supervisor is None and message.startswith("msg="):
+            journal = _IN_JOURNAL.match(line)
+            self._supervisor = "systemd" if journal else None
+            self._supervisor = "container" if _IN_CONTAINER.match(line) else self._supervisor
+
+    def _take_ended(self) -> list[LoggedRequest]:
+        ended = []
+        for request in self._parser.take_requests():
+            if request.task in self._ended:
+                self._amended[request.task] = request
+            elif request.finished:
+                self._running.pop(request.task, None)
+                self._ended[request.task] = None
+                ended.append(request)
+            else:
+                self._running[request.task] = request
+        for tasks in (self._ended, self._running):
+            if len(tasks) > _MOST_REMEMBERED:
+                del tasks[next(iter(tasks))]
+        return ended
+
+    def _load(self) -> Load:
+        load = self._parser.load()
+        return self._ollama.complete(load) if self._kind == launch.OLLAMA else load
+
+    def _describe(self, now: float) -> Server:
+        load, managed = self._load(), self._kind == launch.OLLAMA
+        flags, model = self._launch.flags(self._kind, load), self._header.model(load)
+        props = self._launch.props(flags, self._version)
+        if managed:
+            props = replace(props, claim=self._ollama.claim)
+        started = Launch(
+            self._kind,
+            started_at=now,
+            program=launch.PROGRAMS[self._kind],
+            flags=flags,
+            environment=self._ollama.environment,
+            manager_pid=_UNKNOWN_PID if managed else None,
+            supervisor=self._supervisor,
+        )
+        return Server(started, api=Api("ready", props), model=model, log=Log(load, saved=True))

@@ -1,0 +1,204 @@
+"""Turns the CSV of `nvidia-smi --query-gpu` into Samples, with or without its units."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import NamedTuple
+
+from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Link, Throttle
+from spilltop.probes.readings.sample import Sample
+from spilltop.probes.readings.source import SourceStatus
+from spilltop.probes.saved.dmon.table import DECORATION, MOST_GPUS, number
+from spilltop.probes.saved.meters import selection_by_meters
+from spilltop.probes.saved.text import UNDATED, SavedFileError, Text
+
+_METERS = re.compile(r"(utilization|memory|temperature|power|clocks\w*|pcie)\.[\w.]+")
+_SPELLINGS = (
+    (re.compile(r"\s*[\[(].*"), ""),
+    (re.compile(r"^gpu_|(?<=^clocks\.)current\."), ""),
+    (re.compile(r"^clocks_throttle_"), "clocks_event_"),
+    (re.compile(r"(?<=^clocks)(\.max)?\.(?:graphics|gr)$"), r"\1.gr"),
+    (re.compile(r"(?<=^clocks)(\.max)?\.memory$"), r"\1.mem"),
+)
+_COMMAND = re.compile(r"--query-gpu[= ][\"']?([\w.,]+)")
+_LOOP = re.compile(r"\s(?:-l|--loop)(ms|-ms)?[ =]*([1-9]\d{0,5})\b")
+_TIME = re.compile(r"(?:(\d{4})\D(\d\d?)\D(\d\d?)[ T])?(\d\d?):(\d\d):(\d\d(?:[.,]\d+)?)")
+_REASONS: dict[Throttle, tuple[str, int]] = {
+    "power-cap": ("sw_power_cap", 0x4),
+    "hardware-slowdown": ("hw_slowdown", 0x8),
+    "thermal": ("sw_thermal_slowdown", 0x20),
+    "hardware-thermal": ("hw_thermal_slowdown", 0x40),
+    "power-brake": ("hw_power_brake_slowdown", 0x80),
+}
+_MASK = re.compile(r"0[xX][\da-fA-F]{1,16}")
+_LOST = re.compile(r"GPU is lost|requires reset|Unknown Error", re.IGNORECASE)
+_DELIMITERS = ",;\t|"
+_SAME_ROUND_S = 0.05
+_LONGEST_STEP_S = 7 * 86400
+_MIB = 1 << 20
+Row = dict[str, str]
+
+
+class _Header(NamedTuple):
+    columns: list[str]
+    delimiter: str
+
+    def row(self, line: str) -> Row | None:
+        cells = _split(line, self.delimiter)
+        while len(cells) > len(self.columns) and not cells[-1]:
+            cells.pop()
+        if len(cells) != len(self.columns):
+            return None
+        row = dict(zip(self.columns, cells, strict=True))
+        meters = [cell for column, cell in row.items() if _METERS.fullmatch(column)]
+        return row if any(number(c) is not None or _LOST.search(c) for c in meters) else None
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    text = DECORATION.sub("", line).strip(" \n")
+    return [c.strip() for c in next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _header(line: str) -> _Header | None:
+    """The command stands for the header that `noheader` leaves out."""
+    if not _METERS.search(line.lower()):
+        return None
+    command = _COMMAND.search(line)
+    for delimiter in _DELIMITERS:
+        columns = _split(command[1] if command else line.lower(), delimiter)
+        for pattern, replacement in _SPELLINGS:
+            columns = [pattern.sub(replacement, column) for column in columns]
+        if any(map(_METERS.fullmatch, columns)) and not any(" " in name for name in columns):
+            return _Header(columns, delimiter)
+    return None
+
+
+def is_header(line: str) -> bool:
+    return _header(line) is not None
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.delay_s = 1.0
+        self._header: _Header | None = None
+
+    def rows(self, lines: Iterable[str]) -> Iterator[Row]:
+        for line in lines:
+            if header := _header(line):
+                self._header = header
+                if loop := _LOOP.search(line):
+                    self.delay_s = int(loop[2]) / (1000 if loop[1] else 1)
+            elif row := self.row(line):
+                yield row
+
+    def row(self, line: str) -> Row | None:
+        return self._header.row(line) if self._header else None
+
+
+def query_gpu_samples(text: Text) -> Iterator[Sample]:
+    def gpu_in(line: str) -> Gpu | None:
+        row = table.row(line)
+        return _gpu(row, int(number(row.get("index", "")) or 0)) if row else None
+
+    table = _Table()
+    elapsed_s, wall_time = 0.0, None
+    for stamp, gpus in _rounds(table.rows(text.lines(selection_by_meters(gpu_in)))):
+        if wall_time is not None:
+            step_s = (stamp or 0) - wall_time
+            elapsed_s += step_s if 0 < step_s <= _LONGEST_STEP_S else table.delay_s
+        wall_time = stamp or (wall_time + table.delay_s if wall_time else UNDATED.timestamp())
+        source = SourceStatus("query-gpu log", "ok", text.note)
+        yield Sample(elapsed_s, wall_time, survey=GpuSurvey(gpus), sources=(source,))
+    if wall_time is None:
+        raise SavedFileError("no row has a value for each column of the --query-gpu header")
+
+
+def _rounds(rows: Iterable[Row]) -> Iterator[tuple[float | None, tuple[Gpu, ...]]]:
+    """Each round has a row for each GPU. With no column that tells them apart, the time does."""
+    indices: dict[tuple[str, int], int] = {}
+    gpus: dict[int, Gpu] = {}
+    names: list[str] = []
+    began = last = None
+    for row in rows:
+        stamp = _stamp(row.get("timestamp", ""))
+        own = row.get("index") or row.get("uuid") or row.get("pci.bus_id") or row.get("bus_id")
+        name = own or row.get("name", "")
+        is_timed = not own and "." in row.get("timestamp", "") and stamp and last
+        together = bool(is_timed and abs((stamp or 0) - (last or 0)) < _SAME_ROUND_S)
+        if name in names and not together:
+            yield began, tuple(gpus.values())
+            gpus, names = {}, []
+        began, last = began if gpus else stamp, stamp
+        key = name, names.count(name)
+        names.append(name)
+        if key in indices or len(indices) < MOST_GPUS:
+            told = number(row.get("index", ""))
+            index = indices.setdefault(key, len(indices) if told is None else int(told))
+            gpus[index] = _gpu(row, index)
+    if gpus:
+        yield began, tuple(gpus.values())
+
+
+def _stamp(cell: str) -> float | None:
+    if not (found := _TIME.search(cell)):
+        return None
+    try:
+        day = datetime(int(found[1]), int(found[2]), int(found[3])) if found[1] else UNDATED
+        minute = day.replace(hour=int(found[4]), minute=int(found[5]))
+        return max(minute.timestamp(), 0) + float(found[6].replace(",", "."))
+    except (ValueError, OverflowError):
+        return None
+
+
+def _gpu(row: Row, index: int) -> Gpu:
+    def cell(*columns: str, most: float = 1e9) -> float | None:
+        values = (number(row.get(column, "")) for column in columns)
+        return next((value for value in values if value is not None and value <= most), None)
+
+    def whole(*columns: str, scale: int = 1) -> int | None:
+        value = cell(*columns)
+        return None if value is None else int(value * scale)
+
+    def link(generation: str, width: str) -> Link | None:
+        parts = whole(f"pcie.link.gen.{generation}"), whole(f"pcie.link.width.{width}")
+        return Link(parts[0], parts[1]) if parts[0] and parts[1] else None
+
+    card = Card(
+        index,
+        "nvidia",
+        row.get("name") or "NVIDIA GPU",
+        driver_version=row.get("driver_version"),
+        slot_link=link("max", "max"),
+        default_power_limit_w=cell("power.default_limit"),
+        max_sm_clock_mhz=whole("clocks.max.sm", "clocks.max.gr"),
+        max_mem_clock_mhz=whole("clocks.max.mem"),
+    )
+    if cell("utilization.gpu") is None and _LOST.search(row.get("utilization.gpu", "")):
+        return Gpu(card, "lost")
+    return Gpu(
+        card,
+        sm_percent=cell("utilization.gpu", most=100),
+        mem_percent=cell("utilization.memory", most=100),
+        link=link("current", "current") or link("gpucurrent", "current"),
+        vram_total_bytes=whole("memory.total", scale=_MIB),
+        vram_used_bytes=whole("memory.used", scale=_MIB),
+        vram_free_bytes=whole("memory.free", scale=_MIB),
+        power_w=cell("power.draw", "power.draw.average", "power.draw.instant"),
+        power_limit_w=cell("enforced.power.limit", "power.limit"),
+        temperature_c=cell("temperature.gpu"),
+        sm_clock_mhz=whole("clocks.sm", "clocks.gr"),
+        mem_clock_mhz=whole("clocks.mem"),
+        throttles=_throttles(row),
+    )
+
+
+def _throttles(row: Row) -> tuple[Throttle, ...] | None:
+    if mask := _MASK.fullmatch(row.get("clocks_event_reasons.active", "")):
+        return tuple(name for name, (_, bit) in _REASONS.items() if int(mask[0], 16) & bit)
+    states = {
+        name: row.get(f"clocks_event_reasons.{column}", "").lower()
+        for name, (column, _) in _REASONS.items()
+    }
+    known = any("active" in state for state in states.values())
+    return tuple(name for name, state in states.items() if state == "active") if known else None

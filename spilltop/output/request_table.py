@@ -1,0 +1,50 @@
+"""A row of text for each request, once it has ended."""
+
+import time
+from collections.abc import Iterator
+
+from spilltop.diagnosis.frame import Frame
+from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.text import plain
+
+_ROW = "{:<8} {:>7} {:>7} {:>7} {:>8} {:>7} {:>7} {:>7}  {}"
+_HEADER = (
+    "#time task prompt cached prefill reply decode took outcome",
+    "# - tokens tokens tok/s tokens tok/s s -",
+)
+
+
+class RequestTable:
+    def __init__(self) -> None:
+        self._before: dict[tuple[str, int | None], Request] = {}
+        self._is_first = True
+
+    def new_rows(self, frame: Frame | None) -> Iterator[str]:
+        """None is the end of the log. A request whose end was never seen is listed as it goes."""
+        before, servers = self._before, frame.servers if frame else ()
+        now = self._before = {(s.id, r.task): r for s in servers for r in s.requests}
+        cut = [r for key, r in before.items() if key not in now and not r.finished]
+        listed = {key for key, request in before.items() if request.finished}
+        for request in (*cut, *(r for key, r in now.items() if r.finished and key not in listed)):
+            if self._is_first:
+                self._is_first = False
+                for row in _HEADER:
+                    yield _ROW.format(*row.split()).replace(" -", "  ").rstrip() + "\n"
+            yield _row(request) + "\n"
+
+
+def _row(request: Request) -> str:
+    def cell(value: float | None, digits: int = 0) -> str:
+        return "-" if value is None else f"{value:.{digits}f}"
+
+    return _ROW.format(
+        time.strftime("%H:%M:%S", time.localtime(request.start_time)),
+        cell(request.task),
+        cell(request.prompt_tokens),
+        cell(request.cached_tokens),
+        cell(request.prefill_tokens_per_s),
+        cell(request.decoded_tokens),
+        cell(request.decode_tokens_per_s, 1),
+        cell(request.duration_s, 1),
+        plain(": ".join(filter(None, (request.outcome, request.error)))),
+    )
