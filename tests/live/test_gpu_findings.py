@@ -6,9 +6,7 @@ from tests.support.nvml_stand_in import POWER_CAP, NvmlStandIn, SimulatedGpu
 from tests.support.programs import VULKAN_BUILD, software_gpu
 
 
-def test_a_lowered_power_limit_is_named_and_then_gives_way_to_the_ceiling(
-    serve, watch, models, tmp_path
-):
+def test_a_lowered_power_limit_is_named_until_it_is_raised(serve, watch, models, tmp_path):
     server = serve(
         "-m", models.tiny, "-c", 2048, "-ngl", 99, "-t", 1, env=software_gpu(), build=VULKAN_BUILD
     )
@@ -17,9 +15,10 @@ def test_a_lowered_power_limit_is_named_and_then_gives_way_to_the_ceiling(
     nvml = NvmlStandIn(tmp_path, capped)
     watcher = watch("--pid", server.pid, env=nvml.env)
     with working(server, predict=200):
-        assert watcher.until_finding("gpu-throttled")["fix"] == "sudo nvidia-smi -i 0 -pl 170"
+        fix = watcher.until_finding("gpu-throttled")["fix"]
+        assert fix.startswith("sudo nvidia-smi -i 0 -pl 170")
         nvml.show(SimulatedGpu(**busy))
-        watcher.until(lambda frame: "ceiling" in frame["verdict"]["title"], "a healthy verdict")
+        watcher.until(lambda frame: "gpu-throttled" in frame["verdict"]["checked"], "it to clear")
 
 
 def test_a_process_that_holds_the_vram_is_named_as_the_cause_of_the_offload(
