@@ -1,7 +1,5 @@
 """Where a server reads its model from."""
 
-from pathlib import PurePosixPath
-
 from spilltop.diagnosis.text import plain
 from spilltop.probes.readings.sample import Server
 
@@ -17,6 +15,6 @@ def slow_filesystem(server: Server) -> str | None:
         *(span.file for span in server.mapped),
         server.launch.flags.get("--model", ""),
     )
-    path = PurePosixPath(known[0])
-    point = next((str(p) for p in (path, *path.parents) if str(p) in mounts), "")
+    above = (point for point in mounts if known[0].startswith(f"{point.rstrip('/')}/"))
+    point = max(above, key=len, default="")
     return plain(mounts.get(point) or "") or None
