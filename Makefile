@@ -3,6 +3,7 @@ BIN := .venv/bin
 IMPORT_LINTER = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info >= (3, 11)))')
 
 .PHONY: run check lint test test-quick coverage tools screenshots benchmark fit-speed fuzz
+.PHONY: gpu-check gpu-check-inputs gpu-check-build gpu-check-run gpu-check-rehearsal
 
 run: .venv/installed  ## start the monitor; pass options as ARGS="--pid 123"
 	@$(BIN)/spilltop $(ARGS)
@@ -35,6 +36,22 @@ benchmark: .venv/installed-dev tools  ## the table in docs/performance.md
 
 fit-speed: .venv/installed-dev  ## rewrites diagnosis/speed/fitted.py, and prints held-out errors
 	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m benchmarks.speed
+
+gpu-check: gpu-check-inputs  ## spilltop against a real NVIDIA card: the next three steps in turn
+	@$(MAKE) --no-print-directory gpu-check-run
+
+gpu-check-inputs:  ## the only step that needs a network
+	gpu_check/gather.sh
+
+gpu-check-build:  ## compiles a CUDA llama-server, unless LLAMA_SERVER names one
+	gpu_check/install.sh
+	$(if $(LLAMA_SERVER),,gpu_check/build.sh)
+
+gpu-check-run: gpu-check-build
+	.gpu-check/venv/bin/python -m gpu_check $(ARGS)
+
+gpu-check-rehearsal: .venv/installed-dev tools  ## on the software GPU, with simulated meters
+	$(BIN)/python -m gpu_check --rehearse $(ARGS)
 
 screenshots: .venv/installed-dev
 	$(BIN)/python -m scripts.screenshots

@@ -60,12 +60,12 @@ class Models:
 def write_model(path, blueprint, shards=1, by_name=False):
     tensors = sorted(blueprint.tensors()) if by_name else blueprint.tensors()
     per_shard = math.ceil(len(tensors) / shards) if shards > 1 else 0
-    writer = _writer(path, blueprint, per_shard)
+    writer = start_writer(path, blueprint, per_shard)
     random = np.random.default_rng(0)
     pool = random.integers(0, 256, (_POOL_BLOCKS, 34), dtype=np.uint8)
     for name, shape, kind in tensors:
         if kind == "F32":
-            writer.add_tensor(name, _floats(random, name, shape))
+            writer.add_tensor(name, random_floats(random, name, shape))
         else:
             data = _quantised(np.roll(pool, random.integers(_POOL_BLOCKS), axis=0), name, shape)
             writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
@@ -79,7 +79,7 @@ def write_model(path, blueprint, shards=1, by_name=False):
 
 def write_hollow(path, blueprint):
     """A sparse file with a real header and no weights: enough for llama.cpp to plan a load."""
-    writer = _writer(path, blueprint)
+    writer = start_writer(path, blueprint)
     sizes = [tensor.size_bytes for tensor in blueprint.reading().tensors]
     for (name, shape, kind), size in zip(blueprint.tensors(), sizes, strict=True):
         writer.add_tensor_info(name, shape, np.float32, size, gguf.GGMLQuantizationType[kind])
@@ -92,7 +92,7 @@ def write_hollow(path, blueprint):
     return path
 
 
-def _writer(path, blueprint, tensors_per_shard=0):
+def start_writer(path, blueprint, tensors_per_shard=0):
     writer = gguf.GGUFWriter(path, blueprint.architecture, split_max_tensors=tensors_per_shard)
     writer.add_name(blueprint.name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{blueprint.quant}"])
@@ -103,7 +103,7 @@ def _writer(path, blueprint, tensors_per_shard=0):
     return writer
 
 
-def _floats(random, name, shape):
+def random_floats(random, name, shape):
     if "norm" in name:
         return np.ones(shape, np.float32)
     if name.endswith("ssm_a"):
