@@ -246,3 +246,22 @@ def test_a_total_that_ollama_repeats_when_debugging_counts_once():
     line = 'msg="kv cache" device=CUDA0 size="3.5 GiB"\n'
     line += 'msg="model weights" device=CPU size="1 GiB"\n'
     assert mib(parse(line * 2).load, "kv", on_gpu=True) == 3584
+
+
+def test_what_a_load_says_of_its_fit_its_draft_and_its_ops_is_kept():
+    load = parse(
+        "common_params_fit_impl: cannot meet free memory target of 1024 MiB, "
+        "need to reduce device memory by 300 MiB\n"
+        "load_tensors: CUDA0 model buffer size = 100.00 MiB\n"
+        "resolve_fused_ops: layer 3 is assigned to device CUDA0 but Flash Attention "
+        "is assigned to device CPU (usually due to missing support)\n"
+        "sched_reserve: CUDA0 compute buffer size = 8.00 MiB\n"
+        "common_speculative_init_result: creating MTP draft context against the target model\n"
+        "sched_reserve: CUDA0 compute buffer size = 5.00 MiB\n"
+    ).load
+    assert (load.fit_target_bytes, load.fit_shortfall_bytes) == (1 << 30, 300 << 20)
+    assert (load.ops_on_cpu, mib(load, "compute", True)) == (("Flash Attention",), 8)
+    assert [buffer.size_bytes for buffer in load.draft_buffers] == [5 << 20]
+    assert parse(LOGS["upstream-verbose"]).load.notices == ("debug-build",)
+    dropped = 'msg="dropping integrated GPU" id=0\n' + LOGS["ollama"]
+    assert "igpu-dropped" in parse(dropped).load.notices

@@ -1,0 +1,78 @@
+import re
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from spilltop.diagnosis.engine import Diagnosis
+from spilltop.output.summary import sum_up
+from spilltop.probes.saved.text import SavedFileError
+
+HEADER = (
+    "timestamp, utilization.gpu [%], power.draw [W], clocks.current.sm [MHz], "
+    "clocks_throttle_reasons.active\n"
+)
+ROWS = """\
+2026/10/03 16:08:21.407, 96 %, 340.50 W, 1755 MHz, 0x0000000000000004
+2026/10/03 16:08:21.409, 0 %, [N/A], 210 MHz, 0x0000000000000001
+2026/10/03 16:08:23.407, 98 %, 202.91 W, 810 MHz, 0x0000000000000020
+2026/10/03 16:08:23.410, 0 %, [N/A], 210 MHz, 0x0000000000000001
+"""
+COMMAND = (
+    "$ nvidia-smi --query-gpu=timestamp,utilization.gpu,power.draw,clocks.sm,"
+    "clocks_event_reasons.active --format=csv,noheader -l 2\n"
+)
+FORMS = {
+    "units": HEADER + ROWS,
+    "no units": HEADER + re.sub(r" (%|W|MHz)", "", ROWS),
+    "no header": COMMAND + ROWS,
+    "spreadsheet": (HEADER + ROWS).replace(", ", ";").replace(".50", ",50").replace(".91", ",91"),
+    "quoted": re.sub("(?m)^", "> ", HEADER + ROWS),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_rows_of_one_moment_are_the_gpus_of_one_sample(read, form):
+    samples = read(FORMS[form])
+    assert [sample.taken_at for sample in samples] == pytest.approx([0, 2])
+    meters = [
+        [(gpu.sm_percent, gpu.power_w, gpu.sm_clock_mhz, gpu.throttles) for gpu in s.survey.gpus]
+        for s in samples
+    ]
+    idle = (0, None, 210, ())
+    assert meters == [
+        [(96, 340.5, 1755, ("power-cap",)), idle],
+        [(98, 202.91, 810, ("thermal",)), idle],
+    ]
+
+
+def test_a_few_hot_minutes_in_a_day_are_found_though_most_rows_are_passed_over(read):
+    header = "index, utilization.gpu [%], temperature.gpu, clocks.sm, clocks_event_reasons.active\n"
+    well, hot = "0, 98 %, 70, 1755 MHz, 0x0\n", "0, 98 %, 92, 700 MHz, 0x20\n"
+    samples = read(header + well * 50_000 + hot * 160 + well * 36_000)
+    assert len(samples) < 15_000
+    near = [s for s in samples if s.survey.gpus[0].throttles]
+    assert sum_up(Diagnosis().frames(near[:20])).verdict.finding_id == "gpu-throttled"
+
+
+@settings(
+    derandomize=True,
+    database=None,
+    max_examples=60,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
+@given(
+    st.sampled_from(sorted(FORMS.values())),
+    st.lists(st.tuples(st.floats(0, 1), st.text(max_size=4)), max_size=8),
+)
+def test_a_damaged_table_gives_samples_or_a_message(read, text, damage):
+    for place, insertion in damage:
+        at = int(place * len(text))
+        text = text[:at] + insertion + text[at + 1 :]
+    try:
+        samples = read(text)
+    except SavedFileError:
+        return
+    assert all(0 <= (gpu.sm_percent or 0) <= 100 for s in samples for gpu in s.survey.gpus)
+    assert sum_up(Diagnosis().frames(samples))
