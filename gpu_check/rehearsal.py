@@ -14,7 +14,7 @@ from tests.support.programs import VULKAN_BUILD, llama, software_gpu
 
 # fmt: off
 SMALL = replace(
-    LLAMA_3B, name="small", blocks=2, width=256, feed_forward=256, heads=1, kv_heads=1,
+    LLAMA_3B, name="small", blocks=2, width=256, feed_forward=256, heads=4, kv_heads=1,
     head_size=64, vocabulary=512,
 )
 # fmt: on
