@@ -2,7 +2,10 @@
 
 import threading
 
-from spilltop.diagnosis.frame import Frame
+from msgspec.structs import replace
+
+from spilltop.diagnosis.frame import Frame, ServerFrame
+from spilltop.diagnosis.frame.cpu import CpuUse
 from spilltop.diagnosis.frame.phase import WORKING
 from spilltop.diagnosis.runs.episodes import Episode
 from spilltop.tui.playback.history import History
@@ -11,6 +14,8 @@ from spilltop.tui.playback.series import second_of
 
 ZOOMS_S = (1, 2, 5, 10, 30, 60, 120)
 LEAP_S = 300
+BRIDGED_S = 3.5
+"""A server that has gone keeps the screen this long, in case another takes its place."""
 REST_BEFORE_SWITCH_S = 5
 """A server keeps the screen through a pause this long, such as that between two requests."""
 
@@ -26,15 +31,19 @@ class Viewer:
         self._column_s = ZOOMS_S[0]
         self._paused: Frame | None = None
         self._second = self._end_second = 0
+        self._last_served: Frame | None = None
+        self._bridge: Frame | None = None
+        """Stands in for the newest Frame, while a server that has just gone may be replaced."""
 
     def receive(self, frame: Frame) -> None:
         with self.lock:
             self.history.add(frame)
-            if not self._paused:
+            self._bridge = self._bridged(frame)
+            if not (self._paused or self._bridge):
                 self._follow_work(frame)
 
     def scene(self) -> Scene | None:
-        frame = self._paused or self.history.latest
+        frame = self._paused or self._bridge or self.history.latest
         if frame is None:
             return None
         servers = {server.id: server for server in frame.servers}
@@ -113,6 +122,21 @@ class Viewer:
             self._second, self._end_second = max(second, archive.first_second), second_of(latest)
             self._paused = latest if second == second_of(latest) else archive.at(self._second)
 
+    def _bridged(self, frame: Frame) -> Frame | None:
+        """Between two of a router's models, there is no server or only the router."""
+        last = self._last_served
+        if any(server.phase != "sleeping" for server in frame.servers):
+            self._last_served = frame
+        elif (
+            last
+            and not frame.findings
+            and 0 < (gone_s := frame.elapsed_s - last.elapsed_s) <= BRIDGED_S
+            and self._server_id not in {server.id for server in frame.servers}
+        ):
+            servers = tuple(_gone(server, gone_s) for server in last.servers)
+            return replace(frame, servers=servers, findings=last.findings)
+        return None
+
     def _follow_work(self, frame: Frame) -> None:
         """A busy server takes the screen from one that has rested, unless the user chose."""
         ids = [server.id for server in frame.servers]
@@ -125,3 +149,14 @@ class Viewer:
             self._server_id = busy[0]
         if self._server_id in busy:
             self._worked_second = second_of(frame)
+
+
+def _gone(server: ServerFrame, gone_s: float) -> ServerFrame:
+    return replace(
+        server,
+        verdict=replace(server.verdict, age_s=(server.verdict.age_s or 0) + gone_s),
+        phase="unknown",
+        decode_tokens_per_s=None,
+        prefill_tokens_per_s=None,
+        cpu=CpuUse(),
+    )

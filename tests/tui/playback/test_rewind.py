@@ -3,12 +3,13 @@ import tracemalloc
 
 from msgspec.structs import replace
 
+from spilltop.diagnosis.verdict import NO_SERVER
 from spilltop.tui.playback.archive import BUDGET_BYTES_PER_S, Archive
 from spilltop.tui.playback.history import History
 from spilltop.tui.playback.redraw import worth_drawing
 from spilltop.tui.playback.series import KEPT_S, NO_VALUE, Series
 from tests.tui.display import Display
-from tests.tui.frames import OFFLOAD, frame, gpu, server, story
+from tests.tui.frames import OFFLOAD, THRASHING, frame, gpu, server, story
 
 
 def at_speed(second):
@@ -122,3 +123,21 @@ def test_a_pause_keeps_the_graphs_up_to_its_moment():
     ribbon = screen.line("phase")[33:]
     assert "DECODE" in ribbon
     assert screen.press("p").line("phase")[33:] == ribbon
+
+
+def test_the_verdict_and_rows_hold_while_a_router_is_between_two_models():
+    def empty(second):
+        return frame(second, servers=(), verdict=NO_SERVER)
+
+    screen = Display(frame(0, [OFFLOAD]), size=(80, 24))
+    place = screen.lines().index(screen.line("phase"))
+    screen.receive(empty(1), empty(2))
+    assert "OFFLOAD" in screen.lines()[1]
+    assert "as of 2 s ago" in screen.text
+    assert screen.lines()[place].split()[:2] == ["phase", "UNKNOWN"]
+    assert "WAITING" in screen.receive(empty(3), empty(4)).lines()[1]
+
+
+def test_a_finding_of_a_server_that_died_shows_at_once():
+    screen = Display(frame(0), frame(1, [THRASHING], servers=()))
+    assert "THRASHING" in screen.lines()[1]
