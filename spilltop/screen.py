@@ -9,6 +9,7 @@ from pathlib import Path
 
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.frame import Frame
+from spilltop.diagnosis.history.listing import ListedRun
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.saved.recording import RecordingError, RewindBuffer
 
@@ -22,6 +23,7 @@ def show(
     banner: str = "",
     rewind: RewindBuffer | None = None,
     on_hotspots: Callable[[bool], None] | None = None,
+    with_history: bool = False,
 ) -> None:
     """`on_hotspots` is told whether the hotspot view is open, each time that this changes."""
     from spilltop.tui import app  # headless commands never import Textual
@@ -32,6 +34,7 @@ def show(
         save_recording=partial(_save, ".jsonl.gz", rewind.save) if rewind else None,
         save_report=_save_report,
         on_hotspots=on_hotspots,
+        list_runs=_list_runs if with_history else None,
     )
 
 
@@ -48,6 +51,12 @@ def play(
 
     player = Player(SavedFile(read, new_diagnosis), speed)
     app.show(player, banner=banner, save_report=_save_report)
+
+
+def _list_runs() -> list[ListedRun]:
+    from spilltop.history import list_runs
+
+    return list_runs()
 
 
 def _save_report(frame: Frame) -> str:

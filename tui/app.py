@@ -27,6 +27,7 @@ from spilltop.tui.screens.dmon import DmonScreen
 from spilltop.tui.screens.evidence import EvidenceScreen
 from spilltop.tui.screens.findings import FindingsScreen
 from spilltop.tui.screens.help import HelpScreen
+from spilltop.tui.screens.history import HistoryScreen, ListRuns
 from spilltop.tui.screens.hotspots import HotspotsScreen
 from spilltop.tui.screens.overview import OverviewScreen
 from spilltop.tui.screens.requests import RequestsScreen
@@ -46,8 +47,10 @@ _EXIT_PATIENCE_S = 2
 """How long a terminal that takes no output may delay the exit."""
 
 _EVIDENCE = "The evidence for the verdict, and what could not be checked."
+_REQUESTS = "Requests. Enter tells the story of the one that is selected."
 _FINDINGS = "Findings, with their times. Enter opens one and j jumps to its moment."
-_TABLES = "CPU hotspots, the dmon table, requests, sources."
+_TABLES = "CPU hotspots, the dmon table, sources."
+_HISTORY = "The history: earlier runs, their speeds, and what changed between them."
 _PAUSE = "Pause or go on. Sampling does not stop meanwhile."
 _REWIND = "Step through the last hour, or a replay: ten times as far with shift."
 _LEAP = "Leap by five minutes, or by a tenth of a replay. Home and end go all the way."
@@ -65,9 +68,10 @@ def show(
     save_recording: Callable[[], str] | None = None,
     save_report: Callable[[Frame], str] | None = None,
     on_hotspots: Callable[[bool], None] | None = None,
+    list_runs: ListRuns | None = None,
 ) -> None:
     """Returns when the user quits. Raises what `frames` raises, and SystemExit after a signal."""
-    app = Monitor(frames, banner, save_recording, save_report, on_hotspots)
+    app = Monitor(frames, banner, save_recording, save_report, on_hotspots, list_runs)
     loop = asyncio.new_event_loop()
 
     def end(number: int, _: object) -> None:
@@ -96,10 +100,11 @@ class Monitor(App[BaseException], inherit_bindings=False):
     # The help lists the keys that have a tooltip, and the footer those that have a description.
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("enter", "toggle_view('evidence')", tooltip=_EVIDENCE),
+        Binding("r", "toggle_view('requests')", "requests", tooltip=_REQUESTS, group=VIEWS),
         Binding("f", "toggle_view('findings')", "findings", tooltip=_FINDINGS, group=VIEWS),
+        Binding("y", "toggle_history", "history", tooltip=_HISTORY, group=VIEWS),
         Binding("h", "toggle_view('hotspots')", "hotspots", tooltip=_TABLES, group=VIEWS),
         Binding("d", "toggle_view('dmon')", "dmon", tooltip=_TABLES, group=VIEWS),
-        Binding("r", "toggle_view('requests')", "requests", tooltip=_TABLES, group=VIEWS),
         Binding("s", "toggle_view('sources')", "sources", tooltip=_TABLES, group=VIEWS),
         Binding("?", "toggle_view('help')"),
         Binding("p", "toggle_pause", "pause", tooltip=_PAUSE, group=LIVE),
@@ -141,6 +146,7 @@ class Monitor(App[BaseException], inherit_bindings=False):
         save_recording: Callable[[], str] | None = None,
         save_report: Callable[[Frame], str] | None = None,
         on_hotspots: Callable[[bool], None] | None = None,
+        list_runs: ListRuns | None = None,
     ) -> None:
         super().__init__(driver_class=Terminal, ansi_color=True)
         self.canvas = Canvas(unicode=speaks_unicode(), colour=not self.no_color)
@@ -153,6 +159,7 @@ class Monitor(App[BaseException], inherit_bindings=False):
         self._captions = Captions(banner)
         self._save_recording, self._save_report = save_recording, save_report
         self._on_hotspots, self._hotspots_shown = on_hotspots, False
+        self._list_runs = list_runs
         self._drawn: Frame | None = None
         self._drawn_position: Position | None = None
 
@@ -182,13 +189,16 @@ class Monitor(App[BaseException], inherit_bindings=False):
             return self._save_recording is not None
         if action == "save_report":
             return self._save_report is not None
+        if action == "toggle_history":
+            return self._list_runs is not None
         return action != "toggle_view" or self.viewer.history.latest is not None
 
     def action_toggle_view(self, name: str) -> None:
-        was_open = type(self.screen) is _VIEWS[name]
-        self.action_overview()
-        if not was_open:
-            self.push_screen(_VIEWS[name](self.viewer, self.canvas))
+        self._toggle(_VIEWS[name](self.viewer, self.canvas))
+
+    def action_toggle_history(self) -> None:
+        if self._list_runs:
+            self._toggle(HistoryScreen(self.viewer, self.canvas, self._list_runs))
 
     def action_overview(self) -> None:
         while len(self.screen_stack) > 1:
@@ -238,6 +248,12 @@ class Monitor(App[BaseException], inherit_bindings=False):
             self.screen.refresh()
         else:
             write(self, patches)
+
+    def _toggle(self, view: MonitorScreen) -> None:
+        was_open = type(self.screen) is type(view)
+        self.action_overview()
+        if not was_open:
+            self.push_screen(view)
 
     def _draw_news(self) -> None:
         try:

@@ -16,7 +16,12 @@ def run(args: argparse.Namespace) -> int:
         if screen.has_terminal():
             rewind = RewindBuffer()
             frames = observer.frames_on_this_thread(rewind.add)
-            screen.show(frames, rewind=rewind, on_hotspots=observer.show_hotspots)
+            screen.show(
+                frames,
+                rewind=rewind,
+                on_hotspots=observer.show_hotspots,
+                with_history=not args.no_history,
+            )
         else:
             watch.print_frames(observer.frames(), as_json=False, recording=bool(args.record))
     return 0

@@ -10,7 +10,8 @@ from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot, PhaseProfile, ThreadLo
 from spilltop.diagnosis.frame.finding import Finding, Verdict
 from spilltop.diagnosis.frame.machine import GpuFrame, HostFrame, PagingRates, Pressure
 from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
-from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.frame.request import CacheMiss, Request, RequestBudget
+from spilltop.diagnosis.frame.speed import Speed
 from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import GpuProcess, Link
 from spilltop.probes.readings.source import SourceStatus
@@ -78,6 +79,23 @@ REQUEST = Request(
     prefill_tokens_per_s=410,
     decode_tokens_per_s=11.4,
 )
+MISSED = Request(
+    task=2,
+    start_time=START + 60,
+    finished=True,
+    prompt_tokens=24_300,
+    cached_tokens=0,
+    prefilled_tokens=24_300,
+    decoded_tokens=150,
+    outcome="done",
+    budget_s=RequestBudget(queue=4.0, load=0.0, prefill_repeated=33, prefill_new=0.3, decode=5.0),
+    duration_s=42.3,
+    cache_miss=CacheMiss("evicted", 24_100, 33, evicted_by_tokens=252),
+    draft_accepted_share=0.62,
+)
+SPEED = Speed(
+    11.4, 12, 10.2, 14.3, 31, 6100, {"gpu_weights": 0.026, "cpu_weights": 0.058, "attention": 0.004}
+)
 SOURCES = (
     SourceStatus("nvml", "ok", "1 GPU"),
     SourceStatus("log", "missing", "the output goes to a terminal", "add --log FILE", PID),
@@ -110,6 +128,7 @@ def server(phase="decode", **changes):
         decode_tokens_per_s=11.4 if phase == "decode" else None,
         prefill_tokens_per_s=410 if phase == "prefill" else None,
         recent_tokens_per_s={"decode": 11.2, "prefill": 405},
+        speed=SPEED,
         placement=Placement(32, 41, int(1.7 * GIB), "mapping"),
         memory=Memory(
             Usage(int(6.3 * GIB), int(3.9 * GIB), GIB // 2),

@@ -16,14 +16,17 @@ from tests.tui import frames
 from tests.tui.display import Display
 
 HOSTILE = ["", "\x1b[2J\x1b]0;x\x07", "[bold red]a[/]", "a\nb\tc\u202e", "模型🙂é" * 30, "x" * 300]
-KEYS = [*"?fhdrspj[]-+", "enter", "escape", "tab", "left", "right", "up", "down", "home", "end"]
+KEYS = [*"?fhdrspj[]<>-+", "enter", "escape", "tab", "left", "right", "up", "down", "home", "end"]
 VIEWS = ["escape", "enter", *"?fhdrs"]
 
 
 def crowded(second):
     return replace(
         frames.thrashing(second),
-        servers=(frames.server(comparison=frames.COMPARISON), frames.server(pid=7, profiles={})),
+        servers=(
+            frames.server(comparison=frames.COMPARISON, requests=(frames.REQUEST, frames.MISSED)),
+            frames.server(pid=7, profiles={}),
+        ),
         gpus=tuple(map(frames.gpu, range(8 if second % 2 else 1))),
     )
 

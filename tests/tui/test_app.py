@@ -1,7 +1,7 @@
 from tests.tui.display import Display
 from tests.tui.frames import frame, story
 
-VIEWS = "f findings  h hotspots  d dmon  r requests  s sources"
+VIEWS = "r requests  f findings  h hotspots  d dmon  s sources"
 
 
 def test_the_footer_names_the_keys_of_the_moment():
@@ -18,8 +18,8 @@ def test_the_footer_names_the_keys_of_the_moment():
 
 
 def test_the_help_lists_the_keys():
-    keys = [line[:11].strip() for line in Display(frame()).press("?").lines()[3:15]]
-    assert "|".join(keys) == "enter|f|h d r s|p|← →|< >|[ ]|- +|tab|w m|esc|q"
+    keys = [line[:11].strip() for line in Display(frame()).press("?").lines()[3:17]]
+    assert "|".join(keys) == "enter|r|f|y|h d s|p|← →|< >|[ ]|- +|tab|w m|esc|q"
 
 
 def test_the_caller_hears_when_the_hotspots_are_shown_and_left():

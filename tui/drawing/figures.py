@@ -29,6 +29,10 @@ def count(value: float) -> str:
     return f"{value:,.0f}"
 
 
+def thousands(value: float) -> str:
+    return f"{value:.0f}" if value < 1000 else f"{value / 1000:.{1 if value < 9950 else 0}f}k"
+
+
 def seconds(value: float) -> str:
     return f"{value:.{2 if value < 10 else 1}f} s"
 
@@ -39,9 +43,13 @@ def out_of(used_bytes: float, total_bytes: float) -> str:
     return f"{used_bytes / GIB:.1f}/{total_bytes / GIB:.{1 if total_bytes < 8 * GIB else 0}f} GiB"
 
 
-def clock(epoch_s: float) -> str:
+def date(epoch_s: float) -> str:
+    return clock(epoch_s, "%b %d %H:%M")
+
+
+def clock(epoch_s: float, form: str = "%H:%M:%S") -> str:
     try:
-        return time.strftime("%H:%M:%S", time.localtime(epoch_s))
+        return time.strftime(form, time.localtime(epoch_s))
     except (OverflowError, OSError, ValueError):  # a recording can hold any number
         return MISSING
 

@@ -150,6 +150,10 @@ def gauge(share: float, width: int, style: Style) -> Row:
     return [("━" * filled, style), ("─" * (width - filled), FAINT)]
 
 
+def selected(row: Row, width: int) -> Row:
+    return [(f"›{''.join(text for text, _ in row)[1:]}".ljust(width), "reverse")]
+
+
 def beside(columns: Sequence[list[Row]], width: int) -> list[Row]:
     """Columns of this width, two cells apart."""
     nothing: Row = []

@@ -5,6 +5,7 @@ as well as a dark one, and their escape codes are the shortest. Yellow and red m
 """
 
 from spilltop.diagnosis.frame.phase import Phase
+from spilltop.diagnosis.frame.request import Outcome
 
 Style = str
 """A Rich style, such as "bold red"."""
@@ -35,6 +36,13 @@ PHASE_STYLES: dict[Phase, Style] = {
     "prefill": "magenta",
     "mixed": "blue",
     "stalled": CRITICAL,
+}
+OUTCOME_STYLES: dict[Outcome, Style] = {
+    "running": ACCENT,
+    "done": PLAIN,
+    "cancelled": PLAIN,
+    "truncated": WARNING,
+    "failed": CRITICAL,
 }
 
 

@@ -15,6 +15,7 @@ from spilltop.tui.playback.scene import Scene
 
 NOISE_SHARE = 0.05
 """A smaller change is not called better or worse."""
+_TITLE = "before → after"
 _SEPARATOR: Span = ("   ", PLAIN)
 
 
@@ -23,22 +24,23 @@ def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:
     if server is None or (comparison := server.comparison) is None:
         return []
     names = SHORT_NAMES if traits_of(server.kind).takes_llama_flags else {}
-    return _rows(comparison, names, width)[:height]
+    return _rows(comparison, names, width, height)
 
 
 @memoized
-def _rows(comparison: Comparison, names: dict[str, str], width: int) -> list[Row]:
+def _rows(comparison: Comparison, names: dict[str, str], width: int, height: int) -> list[Row]:
+    """Changes that do not fit on the rule are counted there, and follow the speeds."""
     flags = [
         (_change(names.get(flag, flag), *values), PLAIN)
         for flag, values in comparison.changed_flags.items()
     ]
-    title = "before → after"
-    rows = [rule(title, width, *(flags or [("same flags", FAINT)]))]
-    entries = _measures(comparison)
-    if length(join(flags)) > width - len(title) - 7:
-        rows = [rule(title, width)]
-        entries = [[flag] for flag in flags] + entries
-    return [*rows, *flow(entries, width, _SEPARATOR)]
+    room, notes, fitting = width - len(_TITLE) - 7, flags or [("same flags", FAINT)], len(flags)
+    while fitting and length(join(notes)) > room:
+        fitting -= 1
+        notes = [*flags[:fitting], (f"{len(flags) - fitting} more: enter", FAINT)]
+    measures, rest = _measures(comparison), [[flag] for flag in flags[fitting:]]
+    rows = flow([*measures[:2], *rest, *measures[2:]], width, _SEPARATOR)
+    return [rule(_TITLE, width, *notes), *rows][:height]
 
 
 def _change(flag: str, before: str | None, after: str | None) -> str:
@@ -53,8 +55,10 @@ def _change(flag: str, before: str | None, after: str | None) -> str:
 
 def _measures(comparison: Comparison) -> list[Row]:
     decode = _measure("decode", comparison.decode_tokens_per_s, speed, " tok/s", better=1)
+    if predicted := comparison.predicted_decode_tokens_per_s:
+        decode += [(", predicted " if decode else "predicted ", FAINT), (speed(predicted), STRONG)]
     if comparison.decode_tokens_per_s.after and decode and not comparison.like_depth:
-        decode.append((" (context depth may differ)", FAINT))
+        decode.append((" (depth may differ)", FAINT))
     entries = [
         decode,
         _measure("prefill", comparison.prefill_tokens_per_s, speed, " tok/s", better=1),

@@ -83,6 +83,8 @@ def profile_rows(profile: PhaseProfile, width: int, height: int) -> list[Row]:
     summary = profile.summary
     if len(summary) > width - 2:
         summary = summary.partition(";")[0]
+    if height == 1 and profile.hotspots:
+        return [_hotspot(profile.hotspots[0], width)]
     rows = wrap([MARGIN], (summary, PLAIN), width - 1, 2 if height > 5 else 1)
     shown = profile.hotspots[: max(height - len(rows), 0)]
     return rows + [_hotspot(each, width) for each in shown if each.share > LEAST_SHARE]

@@ -31,15 +31,20 @@ def memory_panel(scene: Scene, width: int, height: int) -> list[Row]:
     server = scene.server
     memory = server.memory if server else Memory()
     pools = [pool for pool in (_vram(scene, memory), _ram(scene, memory)) if pool]
+    if memory.remote:  # the size of the devices behind --rpc is unknown
+        pools.append(("RPC", memory.remote.total_bytes, None, _own(memory.remote, None)))
     facts = join(_facts(scene, memory), width - 2)
     if not pools and not facts:
         return []
     estimated = memory.estimate and bool(memory.vram or memory.ram)
     notes = [*_placement(server.placement if server else None, memory)]
+    while len(pools) >= max(height, 2):  # those without a row go on the rule
+        name, used, total, _ = pools.pop()
+        notes.insert(1, (f"{name} {_amount(used, total)}", PLAIN))
     rows = [rule("memory", width, *notes, ("sizes estimated" if estimated else "", FAINT))]
     with_bars = height >= 1 + 2 * len(pools) + bool(facts)
     for name, used, total, parts in pools:
-        amount = MISSING if used is None or total is None else out_of(used, total)
+        amount = _amount(used, total)
         head: Row = [(f" {name:4}", PLAIN), (amount.rjust(_HEAD_CELLS - 6), STRONG), MARGIN]
         room = width - _HEAD_CELLS - 2
         if with_bars and total:
@@ -49,6 +54,10 @@ def memory_panel(scene: Scene, width: int, height: int) -> list[Row]:
         else:
             rows.append([*head, MARGIN, *_legend(parts, room + 1, estimated)])
     return [*rows, [MARGIN, *facts]][:height] if facts else rows[:height]
+
+
+def _amount(used: int | None, total: int | None) -> str:
+    return MISSING if used is None else size(used) if total is None else out_of(used, total)
 
 
 def _own(usage: Usage | None, held_bytes: int | None) -> Parts:
@@ -135,6 +144,7 @@ def _facts(scene: Scene, memory: Memory) -> list[Span]:
         optional(
             swapped or None, lambda amount: f"{size(amount)} swapped", WARNING if server else PLAIN
         ),
+        optional(memory.drafting_bytes or None, lambda amount: f"drafting takes {size(amount)}"),
         optional(spilled or None, lambda amount: f"GPU maps {size(amount)} of RAM"),
         optional(server.kv_used_share if server else None, "KV {:.0%} used".format),
         optional(available, lambda amount: f"{size(amount)} RAM available"),

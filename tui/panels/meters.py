@@ -15,10 +15,9 @@ from spilltop.tui.playback.series import HOST, Owner, Values, meter_values
 ASIDE_CELLS = 9
 # fmt: off
 PRECEDENCE = (
-    "decode", "prefill!", "sm", "psi mem!", "mem", "prefill", "pcie rx!", "cpu",
-    "swap!", "refaults!", "disk rd!", "pcie tx!", "psi mem",
-    "maj flt!", "psi io!", "pcie rx", "psi cpu!", "psi io",
-    "pcie tx", "psi cpu",
+    "decode", "prefill", "sm", "psi mem!", "pcie rx!", "mem", "cpu",
+    "swap!", "refaults!", "disk rd!", "pcie tx!", "maj flt!", "psi io!", "psi cpu!",
+    "psi mem", "pcie rx", "pcie tx", "psi io", "psi cpu",
     "cg mem", "swap", "refaults", "disk rd", "maj flt", "cg io", "cg cpu",
 )
 # fmt: on
@@ -91,8 +90,6 @@ class Meters:
         top = round_up(max(*values, 10))
         meter = Meter(phase, (MISSING, FAINT), values, top, f"{top:g} tok/s", phase, weight)
         meter.runs = [(0, len(values), style)]
-        if server and server.phase == phase == "prefill":
-            meter.priority = "prefill!"
         if now:
             meter.figure = f"{speed(now)} tok/s", f"{STRONG} {style}"
         elif server and phase in server.recent_tokens_per_s:

@@ -19,6 +19,7 @@ _MAX_QUIET_METER_ROWS = 3
 _TIMED_PHASES = WORKING | {"loading", "stalled"}
 _TIME_SCALE_FROM_METERS = 9
 _AMPLE_SPARE_ROWS = 12
+_FOLDED_FROM_ROOM = 4
 
 
 class Timeline:
@@ -29,11 +30,6 @@ class Timeline:
         self._axis = Axis.of(scene, max(width - self._left_cells - 1, 1))
         self._meters = list(Meters(scene, self._axis))
         self._phases = phases(scene, self._axis)
-
-    def rows_down_to(self, priority: str) -> int:
-        """The height that shows this meter, and every one that takes precedence."""
-        meters = sum(meter.ranks_with(priority) for meter in self._meters)
-        return 1 + any(self._phases) + meters
 
     def rows(self, height: int) -> list[Row]:
         scene, axis = self._scene, self._axis
@@ -58,25 +54,23 @@ class Timeline:
         return (rows + folded)[:height]
 
     def _fold(self, room: int) -> tuple[list[Meter], list[Row]]:
-        """Short of ample room, minor meters that are quiet give a figure and no graph."""
-        major = [meter for meter in self._meters if meter.ranks_with("psi cpu") or meter.weight]
-        minor = [meter for meter in self._meters if meter not in major]
-        if not len(major) + 1 < room < len(self._meters) + _AMPLE_SPARE_ROWS:
-            return self._meters, []
-        figures = [[(" ".join([meter.label, *meter.figure[0].split()]), FAINT)] for meter in minor]
-        return major, flow(figures, self._width)[: room - len(major) - 1]
+        """Short of ample room, the lesser meters give a figure and no graph."""
+        meters = self._meters
+        if room < _FOLDED_FROM_ROOM or room >= len(meters) + _AMPLE_SPARE_ROWS:
+            return meters, []
+        ranked = sorted(meters, key=lambda meter: meter.rank)
+        major = [meter for meter in ranked if meter.ranks_with("psi cpu") or meter.weight]
+        if len(major) == len(meters) <= room:
+            return meters, []
+        graphed = major[: room - 1]
+        rest = [meter for meter in ranked if meter not in graphed]
+        figures = [_in_brief(meter) for meter in sorted(rest, key=lambda meter: not meter.weight)]
+        folded = flow(figures, self._width)[: room - len(graphed)]
+        return [meter for meter in meters if meter in graphed], folded
 
     def _notes(self) -> list[Span]:
-        server, notes = self._scene.server, []
-        if server and server.phase in ("prefill", "mixed"):
-            style = PHASE_STYLES["prefill"]
-            notes += [
-                optional(server.prefill_progress, "prefill {:.0%}".format, style),
-                optional(server.prefill_left_s, lambda left: f"{duration(left)} left", style),
-            ]
-            if server.phase_inferred or not self._aside_cells:  # otherwise it is beside the phase
-                spent_s = server.phase_elapsed_s
-                notes.append(optional(spent_s, lambda spent: f"{duration(spent)} so far", style))
+        server = self._scene.server
+        notes: list[Span] = []
         if server and server.phase_inferred:
             notes.append((f"phase inferred from {server.phase_source}", FAINT))
         if server:
@@ -134,6 +128,11 @@ class Timeline:
                 marked.append((text, style))
             column -= len(text)
         return marked
+
+
+def _in_brief(meter: Meter) -> Row:
+    text, style = meter.figure
+    return [(f"{meter.label} ", FAINT), (text.removeprefix("some").lstrip(), style)]
 
 
 @memoized

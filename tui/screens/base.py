@@ -50,9 +50,8 @@ class MonitorScreen(Screen[None], inherit_bindings=False):
     def body(self, scene: Scene, width: int, height: int) -> list[Row]:
         raise NotImplementedError
 
-    def verdict_heights(self, width: int, room: int) -> tuple[int, int]:
-        """The most rows that the verdict may take, and the usual number."""
-        return 1, 1
+    def verdict_height(self, width: int, room: int) -> int:
+        return 1
 
     def rows(self, captions: Captions, width: int, height: int) -> list[Row]:
         scene = self.viewer.scene()
@@ -67,7 +66,7 @@ class MonitorScreen(Screen[None], inherit_bindings=False):
         elif height >= _FOOTER_FROM_HEIGHT:
             bottom = [footer(self._shown_bindings, scene, width)]
         room = height - len(top) - len(bottom)
-        middle = verdict_panel(scene, width, *self.verdict_heights(width, room))
+        middle = verdict_panel(scene, width, self.verdict_height(width, room))
         if room - len(middle) > 1:
             middle += self.body(scene, width, room - len(middle))
         return (top + middle + [[]] * (room - len(middle)) + bottom)[:height]

@@ -8,15 +8,27 @@ from textual.binding import Binding, BindingType
 
 from spilltop.diagnosis.frame.finding import Finding
 from spilltop.diagnosis.runs.episodes import Episode
-from spilltop.diagnosis.text import duration
+from spilltop.diagnosis.text import duration, speed
 from spilltop.tui.drawing.canvas import Canvas
 from spilltop.tui.drawing.figures import clock
 from spilltop.tui.drawing.rows import MARGIN, Row, rule, wrap
-from spilltop.tui.drawing.styles import FAINT, GOOD, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
+from spilltop.tui.drawing.styles import (
+    ACCENT,
+    FAINT,
+    GOOD,
+    LEVEL_MARKS,
+    LEVEL_STYLES,
+    PLAIN,
+    STRONG,
+)
+from spilltop.tui.panels.budgets import token_table
+from spilltop.tui.panels.comparison import comparison_panel
 from spilltop.tui.panels.footer import PAUSED, REPLAY
 from spilltop.tui.playback.scene import Scene
 from spilltop.tui.playback.viewer import Viewer
 from spilltop.tui.screens.page import Page, PageScreen
+
+_ALL = 999
 
 
 class EvidenceScreen(PageScreen):
@@ -32,6 +44,10 @@ class EvidenceScreen(PageScreen):
         for finding in findings:
             if finding is not named and (finding.pid in (None, pid) or not scene.server):
                 rows += [[], *_finding(finding, findings, width)]
+        if scene.server and scene.server.speed.budget_s:
+            rows += [[], rule("a token's time", width), *token_table(scene.server.speed, width)]
+        if comparison := comparison_panel(scene, width, _ALL):
+            rows += [[], *comparison]
         if verdict.unchecked:
             rows += [[], rule("could not be checked", width)]
             for reason, rule_ids in verdict.unchecked_by_reason.items():
@@ -71,6 +87,14 @@ class FindingScreen(PageScreen):
 
 def _finding(finding: Finding, related: Sequence[Finding], width: int) -> list[Row]:
     rows = _case(finding.severity, finding.title, finding.evidence, finding.fix, width)
+    for number, suspect in enumerate(finding.suspects, 1):
+        lead = (f"   suspect {number}: ", f"{STRONG} {ACCENT}")
+        rows += wrap([lead], (suspect.cause, STRONG), width - 1, indent=5)
+        rows += _fact("  why", suspect.why, width) + _fact("  check", suspect.check, width)
+    if finding.lost_time_share:
+        rows += _fact("costs", f"{finding.lost_time_share:.0%} of the time waited", width)
+    if predicted := finding.predicted_tokens_per_s:
+        rows += _fact("predicted", f"about {speed(predicted)} tok/s after the fix", width)
     if finding.fix_flags:
         rows += _fact("flags", shlex.join(finding.fix_flags), width)
     if finding.fix_remove:

@@ -7,7 +7,7 @@ from textual.binding import Binding, BindingType
 from spilltop.diagnosis.runs.episodes import Episode
 from spilltop.diagnosis.text import duration
 from spilltop.tui.drawing.figures import clock
-from spilltop.tui.drawing.rows import Row, blank, table
+from spilltop.tui.drawing.rows import Row, blank, selected, table
 from spilltop.tui.drawing.styles import FAINT, LEVEL_MARKS, LEVEL_STYLES, PLAIN, STRONG
 from spilltop.tui.panels.footer import PAUSED, REPLAY
 from spilltop.tui.playback.scene import Scene
@@ -56,11 +56,8 @@ class FindingsScreen(PageScreen):
         chosen = self._chosen(episodes)
         rows: list[Row] = []
         for head, episode in zip(heads, episodes, strict=True):
-            if episode is chosen:
-                text = "".join(text for text, _ in head)
-                head = [(f"›{text[1:]}".ljust(width), "reverse")]
             rows += [
-                head,
+                selected(head, width) if episode is chosen else head,
                 [
                     blank(3),
                     (episode.finding.title, PLAIN if episode.cleared_time is None else FAINT),

@@ -9,7 +9,16 @@ from spilltop.tui.playback.scene import Scene
 from spilltop.tui.screens.page import Page, PageScreen
 
 _SECTIONS = {
-    "speed": {
+    "budgets": {
+        "speed": "Of decode: as measured, the range expected of this hardware for this model,"
+        " placement and depth, and the best that other settings could reach.",
+        "token": "Where the time of one token goes, in milliseconds. Overhead is the fixed cost of"
+        " each layer. Unexplained is what is left over.",
+        "request": "The one that runs, or the last. A cache miss is time spent on prompt tokens"
+        " that were computed before. Enter, in the requests (r), tells its story.",
+        "UNRATED": "No fault was found, but there is no expected speed to judge by.",
+    },
+    "timeline": {
         "phase": "What the server is doing. The graphs below take its colour. Mixed is one slot"
         " in prefill while another decodes. Stalled is a request that nothing works on.",
         "decode": "Writing the answer, a token at a time. Each token reads all the active weights,"

@@ -7,11 +7,11 @@ from typing import ClassVar
 from textual.binding import Binding, BindingType
 
 from spilltop.tui.drawing.rows import Row, beside
+from spilltop.tui.panels.budgets import budget_panel
 from spilltop.tui.panels.comparison import comparison_panel
 from spilltop.tui.panels.gpus import gpu_panel
 from spilltop.tui.panels.hotspots import hotspot_panel
 from spilltop.tui.panels.memory import memory_panel
-from spilltop.tui.panels.meters import PRECEDENCE
 from spilltop.tui.panels.timeline import Timeline
 from spilltop.tui.playback.scene import Scene
 from spilltop.tui.screens.base import MonitorScreen
@@ -22,7 +22,6 @@ _COLUMNS_FROM_WIDTH = 110
 _THREE_COLUMNS_FROM_WIDTH = 180
 _COLUMNS_FROM_HEIGHT = 20
 _HOTSPOT_ROWS = 10
-_ANY_HEIGHT = 99
 _TIMELINE = None  # it claims rows as the panels do, but is drawn last, in all that they leave
 
 
@@ -40,59 +39,74 @@ class OverviewScreen(MonitorScreen):
     def action_newest(self) -> None:
         self.viewer.go_to_newest()
 
-    def verdict_heights(self, width: int, room: int) -> tuple[int, int]:
-        """Narrow panes need more."""
-        usual = 3 if room < 28 else 4 if room < 36 else 5 if room < 44 else 6
-        most = usual + (2 if width >= 70 else 4)
-        return max(min(most, room - 3), min(room, 2)), usual
+    def verdict_height(self, width: int, room: int) -> int:
+        """By the pane's size alone. Narrow panes need more, to say the same."""
+        wanted = 7 if width < 56 else 6 if width < 76 else 5 if width < 110 else 4
+        wanted += room >= 30
+        return max(min(wanted, room // 2, room - 5), min(room, 3))
 
     def body(self, scene: Scene, width: int, height: int) -> list[Row]:
-        timeline = Timeline(scene, width)
+        budgets = budget_panel(scene, width, 3 if height >= 8 else min(height - 3, 2) or 1)
+        height -= len(budgets)
         if width >= _COLUMNS_FROM_WIDTH and height >= _COLUMNS_FROM_HEIGHT:
-            lower = _in_columns(scene, width, height - timeline.rows_down_to("psi io"))
+            lower = _in_columns(scene, width, height - _timeline_rows(scene) - 3)
         else:
-            lower = _stacked(scene, width, height, timeline)
-        return timeline.rows(height - len(lower)) + lower
+            lower = _stacked(scene, width, height)
+        height -= len(lower)
+        timeline = Timeline(scene, width).rows(height)
+        return budgets + timeline + [[]] * (height - len(timeline)) * bool(lower) + lower
 
 
-def _stacked(scene: Scene, width: int, height: int, timeline: Timeline) -> list[Row]:
+def _timeline_rows(scene: Scene) -> int:
+    """Enough for the main graphs. It never depends on their readings, so that no row jumps."""
+    return 8 if scene.frame.gpus else 7
+
+
+def _stacked(scene: Scene, width: int, height: int) -> list[Row]:
     """The panels under the timeline. Each claim is met in turn, if it still fits."""
     panels: list[Panel] = [comparison_panel, gpu_panel, memory_panel, hotspot_panel]
-    fullest = {panel: panel(scene, width, _ANY_HEIGHT) for panel in panels}
-    gpus = len(scene.frame.gpus)
+    gpus, usual = len(scene.frame.gpus), _timeline_rows(scene)
+    present: dict[Panel, object] = {
+        comparison_panel: scene.server and scene.server.comparison,
+        gpu_panel: gpus,
+        memory_panel: True,
+        hotspot_panel: scene.server and scene.server.pid is not None,
+    }
     claims: list[tuple[Panel | None, int]] = [
-        (_TIMELINE, min(timeline.rows_down_to("cpu"), height)),
-        (comparison_panel, 3),
+        (_TIMELINE, min(4, height)),
+        (comparison_panel, 2),
+        (_TIMELINE, min(usual - 1, height)),
+        (memory_panel, 2),
         (gpu_panel, 0 if gpus < 2 else 2 + gpus * 20 // (width + 3)),
+        (hotspot_panel, 2),
+        (_TIMELINE, usual),
         (gpu_panel, 0 if gpus < 2 else 1 + gpus),
-        (memory_panel, 3 if gpus else 2),
-        (_TIMELINE, timeline.rows_down_to("psi mem")),
-        (gpu_panel, 1 if gpus < 2 else 0),
+        (comparison_panel, 3),
+        (hotspot_panel, 3),
+        (gpu_panel, 1),
+        (memory_panel, 3),
         (hotspot_panel, 4),
-        *((_TIMELINE, rows + 1) for rows in range(timeline.rows_down_to("psi cpu"))),
+        *((_TIMELINE, usual + more) for more in (1, 2, 3)),
         (hotspot_panel, 5),
         (memory_panel, 4),
         (hotspot_panel, 7),
-        (comparison_panel, 6),
-        (gpu_panel, 3 + gpus),
-        (_TIMELINE, timeline.rows_down_to(PRECEDENCE[-1]) + 1),
+        (comparison_panel, 5),
+        (gpu_panel, 3 + gpus if gpus > 1 else 3),
+        (_TIMELINE, usual + 10),
         (memory_panel, 6),
         (hotspot_panel, max(height // 4, 6)),
     ]
     granted: dict[Panel | None, int] = {}
     for panel, rows in claims:
-        # The hotspots keep their rows even when empty, so that the graphs above stay put.
-        if panel and not (panel is hotspot_panel and fullest[panel]):
-            rows = min(rows, len(fullest[panel]))
         more = rows - granted.get(panel, 0)
-        if 0 < more <= height:
+        if 0 < more <= height and (panel is None or present[panel]):
             granted[panel] = rows
             height -= more
     lower: list[Row] = []
     for panel in panels:
-        if rows := granted.get(panel, 0):
-            drawn = fullest[panel] if rows >= len(fullest[panel]) else panel(scene, width, rows)
-            lower += drawn + [[]] * (rows - len(drawn))
+        if (rows := granted.get(panel, 0)) and (drawn := panel(scene, width, rows)):
+            # The hotspots keep their rows even when empty, so that the graphs above stay put.
+            lower += drawn + [[]] * (rows - len(drawn)) * (panel is hotspot_panel)
     return lower
 
 

@@ -1,12 +1,17 @@
 """The server's recent requests, newest first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from textual.binding import Binding, BindingType
 
 from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.requests.story import lapse, story
 from spilltop.diagnosis.text import speed
-from spilltop.tui.drawing.figures import clock, count, figure, seconds
-from spilltop.tui.drawing.rows import MARGIN, Row, table, wrap
-from spilltop.tui.drawing.styles import ACCENT, FAINT, PLAIN, WARNING
+from spilltop.tui.drawing.figures import MISSING, clock, count, figure, seconds
+from spilltop.tui.drawing.rows import MARGIN, Row, Span, blank, selected, table, wrap
+from spilltop.tui.drawing.styles import ACCENT, FAINT, OUTCOME_STYLES, PLAIN, WARNING
+from spilltop.tui.panels.budgets import request_row
 from spilltop.tui.playback.scene import Scene
 from spilltop.tui.screens.page import Page, PageScreen
 
@@ -21,13 +26,38 @@ _COLUMNS: dict[str, tuple[str, str, Callable[[float], str]]] = {
     "decoded_tokens": ("output", "tokens", count),
     "decode_tokens_per_s": ("decode", "tok/s", speed),
     "context_used_tokens": ("context", "in use", count),
+    "draft_accepted_share": ("drafts", "taken", "{:.0%}".format),
+    "duration_s": ("took", "in all", lapse),
 }
 _TIMINGS = ("first_token_s", "prefill_tokens_per_s", "decode_tokens_per_s")
-_QUEUED_COLUMN = 4
-_SHED_ORDER = (1, _QUEUED_COLUMN, 7, 9, 3, 0, 5)
+_OFTEN_EMPTY = {"queued_s": 4, "draft_accepted_share": 10}
+"""Their columns show only when some request has a value."""
+_SHED_ORDER = (1, 9, 4, 6, 10, 7, 3, 0, 5)
 
 
 class RequestsScreen(PageScreen):
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("enter", "tell", "story")]
+
+    _task_id: int | None = None
+    """Until the user moves, the newest is selected, whichever that is."""
+    _telling = False
+
+    def action_move(self, rows: int) -> None:
+        if requests := self._listed():
+            place = min(max(self._place(requests) + rows, 0), len(requests) - 1)
+            self._task_id = requests[place].task
+
+    def action_tell(self) -> None:
+        self._telling = not self._telling
+        self.action_move(0)
+
+    def _listed(self) -> Sequence[Request]:
+        scene = self.viewer.scene()
+        return scene.server.requests[::-1] if scene and scene.server else ()
+
+    def _place(self, requests: Sequence[Request]) -> int:
+        return next((n for n, each in enumerate(requests) if each.task == self._task_id), 0)
+
     def page(self, scene: Scene, width: int) -> Page:
         server = scene.server
         if server is None:
@@ -37,14 +67,20 @@ class RequestsScreen(PageScreen):
             return Page("requests", wrap([MARGIN], (f"No list: {why}.", FAINT), width - 1))
         reasons = list(dict.fromkeys(gaps.values()))
         marks = {name: f"[{reasons.index(why) + 1}]" for name, why in gaps.items()}
+        requests = server.requests[::-1]
         lines = [
-            [("started", FAINT), *((title, FAINT) for title, _, _ in _COLUMNS.values())],
-            [("", FAINT), *((unit, FAINT) for _, unit, _ in _COLUMNS.values())],
-            *(_line(request, marks) for request in reversed(server.requests)),
+            [
+                ("started", FAINT),
+                *((title, FAINT) for title, _, _ in _COLUMNS.values()),
+                ("", FAINT),
+            ],
+            [("", FAINT), *((unit, FAINT) for _, unit, _ in _COLUMNS.values()), ("ended", FAINT)],
+            *(_line(request, marks) for request in requests),
         ]
-        if not any(request.queued_s for request in server.requests):
-            for line in lines:
-                line[_QUEUED_COLUMN] = ("", PLAIN)
+        for name, column in _OFTEN_EMPTY.items():
+            if name not in gaps and all(getattr(request, name) is None for request in requests):
+                for line in lines:
+                    line[column] = ("", PLAIN)
         titles, units, *rows = table(lines, width, _SHED_ORDER)
         notes: list[Row] = []
         for number, reason in enumerate(reasons, 1):
@@ -52,16 +88,35 @@ class RequestsScreen(PageScreen):
             notes += wrap([(f" [{number}] ", WARNING)], (f"{names}: {reason}", PLAIN), width - 1)
         if not all(request.exact for request in server.requests):
             notes += wrap([MARGIN], ("~ timed by polling, not by the server", FAINT), width - 1)
+        chosen = None
+        if requests:
+            place = self._place(requests)
+            told = _story(requests[place], width) if self._telling else []
+            rows[place : place + 1] = [selected(rows[place], width), *told]
+            chosen = range(place, place + 1 + len(told))
         rows = rows or [[(" No request has been seen yet.", FAINT)]]
         # In a narrow pane the notes would leave no room for the requests.
         if len(notes) > 4:
-            return Page("requests", [*rows, [], *notes], [titles, units])
-        return Page("requests", rows, [*notes, *([[]] if notes else []), titles, units])
+            return Page("requests", [*rows, [], *notes], [titles, units], chosen)
+        return Page("requests", rows, [*notes, *([[]] if notes else []), titles, units], chosen)
+
+
+def _story(request: Request, width: int) -> list[Row]:
+    words = wrap([blank(3)], (story(request), PLAIN), min(width - 1, 110))
+    return [*words, *([[blank(2), *request_row(request, width - 2)]] * (not request.error)), []]
+
+
+def _ending(request: Request) -> Span:
+    if request.outcome == "done" and request.cache_miss:
+        return "cache miss", WARNING
+    return (
+        (request.outcome, OUTCOME_STYLES[request.outcome]) if request.outcome else (MISSING, FAINT)
+    )
 
 
 def _line(request: Request, marks: dict[str, str]) -> Row:
     style = PLAIN if request.finished else ACCENT
-    line = [(clock(request.start_time) + ("" if request.finished else "›"), style)]
+    line = [(clock(request.start_time), style)]
     for name, (_, _, write) in _COLUMNS.items():
         value = getattr(request, name)
         if value is None and name == "prompt_tokens" and request.prefilled_tokens:
@@ -72,4 +127,4 @@ def _line(request: Request, marks: dict[str, str]) -> Row:
             line.append((f"~{write(value)}", style))
         else:
             line.append(figure(value, write, style))
-    return line
+    return [*line, _ending(request)]

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from msgspec.structs import replace
 
@@ -42,7 +44,7 @@ def test_a_standard_pane_holds_the_dmon_meters_memory_and_hotspots():
     words = Display(frame(), size=(80, 24)).words
     for expected in (
         *("sm 31%", "mem 24%", "pcie rx 38 MB/s", "pcie tx 9 MB/s", "cpu 5.9 of 6"),
-        *("psi mem some 0% full 0%", "96/170 W · 61°C · PCIe 4.0 x16", "32/41 layers on GPU"),
+        *("psi mem 0%", "96/170 W · 61°C · PCIe 4.0 x16", "32/41 layers on GPU"),
         *("VRAM 11.4/12 GiB weights ~6.3 KV ~3.9", "The CPU computes", "ggml_vec_dot_q4_K_q8_K"),
     ):
         assert expected in words
@@ -61,9 +63,9 @@ def test_a_tall_graph_has_a_scale():
 
 
 def test_a_gap_in_the_frames_is_blank_but_a_slow_interval_is_not():
-    interrupted = Display(*map(frame, [0, 1, 2, 13, 14]), size=(80, 24))
+    interrupted = Display(*map(frame, [0, 1, 2, 13, 14]), size=(80, 40))
     assert interrupted.line("psi mem")[33:].rstrip() == "___          __"
-    slow = Display(*map(frame, [0, 5, 10]), size=(80, 24))
+    slow = Display(*map(frame, [0, 5, 10]), size=(80, 40))
     assert slow.line("psi mem")[33:].rstrip() == "___________"
 
 
@@ -71,9 +73,7 @@ def test_prefill_shows_its_time_progress_and_time_left():
     screen = Display(working(8), size=(60, 40))
     assert "prefill 44% · 5 s left" in screen.text
     assert "for 3 s" in screen.line("phase")
-    assert "so far" not in screen.text
-    screen.resize(55, 40)
-    assert "3 s so far" in screen.text
+    assert screen.resize(40, 12).line("request").split()[1:3] == ["3.0", "s"]
 
 
 def test_a_prefill_speed_that_comes_late_is_filled_in():
@@ -125,30 +125,31 @@ def test_unknown_is_not_drawn_as_zero_and_stale_says_so():
 
 
 def test_the_meters_of_thrashing_move_into_a_small_pane():
-    assert not Display(frame(), size=(80, 24)).line("refaults")
+    assert "refaults" not in Display(frame(), size=(80, 24)).text
     screen = Display(frames.thrashing(0), size=(80, 24))
     assert "full  38%" in screen.line("psi mem")
-    assert "MB/s" in screen.line("refaults")
+    assert re.search(r"refaults 1\d\d MB/s", screen.text)
     screen.resize(120, 40)
     assert all(map(screen.line, ("cg mem", "cg io", "maj flt", "disk rd")))
-    assert "cg cpu some 0% · swap 0 MB/s" in screen.text
+    assert "swap 0 MB/s · cg cpu 0%" in screen.text
 
 
-def test_eight_gpus_each_get_a_row_at_80x24_and_unused_ones_are_dim():
+def test_eight_gpus_each_get_a_row_at_80x32_and_unused_ones_are_dim():
     cards = tuple(gpu(index, sm_percent=50 + index) for index in range(8))
-    screen = Display(frame(gpus=cards, servers=(server(gpu_indices=(0, 1)),)), size=(80, 24))
+    screen = Display(frame(gpus=cards, servers=(server(gpu_indices=(0, 1)),)), size=(80, 32))
     for index in range(8):
         assert f"{50 + index}%" in screen.line(f"{index}  RTX 3060")
         row = screen.rows()[screen.lines().index(screen.line(f"{index}  RTX 3060"))]
         assert all(style == "dim" for text, style in row if text.strip()) == (index > 1)
     assert "51%" in screen.line("sm")
+    assert all(f"{index} {50 + index}%" in screen.resize(80, 24).words for index in range(8))
 
 
 def test_without_a_gpu_its_rows_go_to_the_other_meters():
     screen = Display(frame(gpus=(), servers=(server(memory=Memory()),)), size=(80, 24))
     assert not screen.line("sm")
     assert "VRAM" not in screen.text
-    assert screen.line("psi cpu")
+    assert "some" in screen.line("psi mem")
 
 
 def test_memory_marks_estimates_and_shows_ollamas_claim():
@@ -169,9 +170,20 @@ def test_without_a_profile_threads_and_the_enabling_command_show():
 
 
 def test_a_restart_shows_before_and_after():
-    words = Display(frame(servers=(server(comparison=frames.COMPARISON),)), size=(80, 24)).words
-    for expected in ("-c 32768 → 12288 · with -fa on", "decode 11.4 → 31.0 tok/s ×2.7", "32 → 41"):
-        assert expected in words
+    comparison = replace(frames.COMPARISON, predicted_decode_tokens_per_s=29.5)
+    screen = Display(frame(servers=(server(comparison=comparison),)), size=(80, 24))
+    assert "-c 32768 → 12288 · with -fa on" in screen.words
+    assert "decode 11.4 → 31.0 tok/s ×2.7, predicted 29.5" in screen.words
+    assert "32 → 41" in screen.resize(120, 40).words
+
+
+def test_many_changes_do_not_push_the_speeds_out_and_are_all_under_enter():
+    flags = {f"--setting-{number}": ("before", "after") for number in range(6)}
+    restarted = server(comparison=replace(frames.COMPARISON, changed_flags=flags))
+    screen = Display(frame(servers=(restarted,)), size=(80, 24))
+    assert "5 more" in screen.line("─ before")
+    assert "11.4 → 31.0" in screen.text
+    assert "--setting-5 before → after" in screen.press("enter").resize(80, 50).text
 
 
 def test_a_changed_model_is_shown_by_file_name_and_a_dropped_flag_with_its_value():

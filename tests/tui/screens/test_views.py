@@ -2,6 +2,7 @@ import subprocess
 
 from msgspec.structs import replace
 
+from spilltop.diagnosis.history.listing import ListedRun
 from spilltop.probes.readings.source import SourceStatus
 from tests.tui import frames
 from tests.tui.display import Display
@@ -82,7 +83,8 @@ def test_a_wrapped_command_still_runs_when_pasted():
 
 def test_the_help_explains_every_meter_of_the_timeline():
     screen = Display(frames.thrashing(0), size=(120, 200))
-    meters = {line[1:9].strip() for line in screen.text.split("─ memory")[0].splitlines()[7:]}
+    graphs = screen.text.split("─ timeline")[1].split("─ memory")[0]
+    meters = {line[1:9].strip() for line in graphs.splitlines()[1:]}
     screen.resize(120, 40)
     pages = screen.press("?").text + screen.press("pagedown").text
     assert len(meters) > 15
@@ -102,3 +104,43 @@ def test_the_evidence_gives_every_part_of_a_fix():
     finding = replace(OFFLOAD, fix_remove=("--no-mmap",), fix_env={"A": "1 2", "B": None})
     words = Display(frame(0, [finding])).press("enter").words
     assert "flags: -c 12288 remove: --no-mmap env: A='1 2' env: unset B" in words
+
+
+def test_enter_tells_the_story_of_the_selected_request_even_as_others_arrive():
+    def with_requests(second, *requests):
+        return frame(second, servers=(frames.server(requests=requests),))
+
+    screen = Display(with_requests(0, frames.REQUEST, frames.MISSED), size=(80, 24)).press("r")
+    assert "cache miss" in screen.line("›")
+    assert "took its slot" not in screen.words
+    assert "another request of 252 tokens took its slot" in screen.press("enter").words
+    screen.receive(with_requests(1, frames.REQUEST, frames.MISSED, replace(frames.REQUEST, task=3)))
+    assert "took its slot" in screen.words
+    assert "2,900" in screen.press("down").line("›")
+    assert "took its slot" not in screen.words
+
+
+def listed_run(day, tokens_per_s, **changes):
+    run = ListedRun(
+        *("id", "llama.cpp", "Qwen3-14B", "Q4_K_M", "RTX 3060", None, None, {}, None),
+        *(frames.START + day * 86400, frames.START + day * 86400 + 600),
+        *(tokens_per_s, 6100, 410, (), {}),
+    )
+    return replace(run, **changes)
+
+
+def test_the_history_lists_the_newest_run_first_with_what_changed():
+    changed = {"driver": ("550", "570\x1b[2J")}
+    runs = [listed_run(0, 31.0), listed_run(1, 11.4, changed=changed, findings=("deep-context",))]
+    screen = Display(frame(), size=(80, 24), list_runs=lambda: runs).press("y")
+    newest, oldest = screen.wait_for("Qwen3-14B Q4_K_M  ").words.split("found: deep-context")
+    assert "10 min 11.4 6.1k 410 changed: driver 550 → 570?[2J" in newest
+    assert "10 min 31.0" in oldest
+
+
+def test_a_history_that_cannot_be_read_says_why_and_none_is_not_offered():
+    def damaged():
+        raise OSError("the store is damaged")
+
+    Display(frame(), list_runs=damaged).press("y").wait_for("the store is damaged")
+    assert "history" not in Display(frame()).press("y").text
