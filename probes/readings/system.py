@@ -35,9 +35,9 @@ class CpuClock(Struct, frozen=True):
     """How the first CPU's clock is governed."""
 
     governor: str
+    driver: str = ""
     preference: str | None = None
-    """Only where the CPU picks its own clock, and "powersave" is then the normal governor."""
-    lowest_mhz: int | None = None
+    """Between energy and speed, where the CPU picks its own clock."""
     allowed_mhz: int | None = None
     top_mhz: int | None = None
 
@@ -45,7 +45,8 @@ class CpuClock(Struct, frozen=True):
 class NumaNode(Struct, frozen=True):
     id: int
     cpus: tuple[int, ...] = ()
-    total_bytes: int | None = None
+    distances: dict[int, int] = {}
+    """To each node, by the firmware. 10 is local."""
 
 
 class Neighbour(Struct, frozen=True):
@@ -85,8 +86,8 @@ class Host(Struct, frozen=True):
     """Whole seconds spent asleep since boot."""
     pcie_aspm_policy: str | None = None
     """default (the firmware's choice), performance, powersave or powersupersave."""
-    numa_nodes: tuple[NumaNode, ...] = ()
-    """Empty unless there are several."""
+    numa_nodes: tuple[NumaNode, ...] | None = None
+    """Empty where there is only one."""
 
 
 class MemoryLimit(Struct, frozen=True):
@@ -96,6 +97,8 @@ class MemoryLimit(Struct, frozen=True):
     limit_bytes: int
     used_bytes: int | None = None
     cache_bytes: int | None = None
+    looser: dict[str, int] = {}
+    """The other limits by file, which may bind once this one is raised."""
 
 
 class CpuQuota(Struct, frozen=True):

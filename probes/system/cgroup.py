@@ -104,6 +104,7 @@ def _tightest_memory(folders: list[str]) -> MemoryLimit | None:
         limit_bytes=limit,
         used_bytes=read_int(f"{folder}/{usage}"),
         cache_bytes=read_counters(f"{folder}/memory.stat", cache).get(cache),
+        looser={f"{f}/{n}": held for held, f, n in limits if (f, n) != (folder, name)},
     )
 
 

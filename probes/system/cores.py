@@ -61,7 +61,8 @@ def _count_cores(affinity: tuple[int, ...], root: str) -> Cores:
     cpus = f"{root}/sys/devices/system/cpu"
     core_of = _cores_of(affinity, root)
     allowed = tuple(core_of)
-    capacity = {cpu: read_int(f"{cpus}/cpu{cpu}/cpu_capacity") or 0 for cpu in allowed}
+    every = {*allowed, *parse_cpu_list(read_text(f"{cpus}/online"))}
+    capacity = {cpu: read_int(f"{cpus}/cpu{cpu}/cpu_capacity") or 0 for cpu in every}
     least = PERFORMANCE_CAPACITY_SHARE * max(capacity.values())
     atoms = set(parse_cpu_list(read_text(f"{root}/sys/devices/cpu_atom/cpus")))
     efficient = tuple(cpu for cpu in allowed if cpu in atoms or capacity[cpu] < least)

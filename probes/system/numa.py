@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 from spilltop.probes.readings.system import NumaNode
-from spilltop.probes.runtime.files import read_text
+from spilltop.probes.runtime.files import read_text, to_int
 from spilltop.probes.system.cores import parse_cpu_list
 
 SETTLED_SHARE = 0.01  # of the resident memory, from one reading to the next
@@ -22,13 +22,13 @@ def read_nodes(root: str = "") -> tuple[NumaNode, ...]:
     """None at all on a machine that has only one."""
     folder = f"{root}/sys/devices/system/node"
     ids = parse_cpu_list(read_text(f"{folder}/online"))
-    return tuple(_read_node(f"{folder}/node{id_}", id_) for id_ in ids) if len(ids) > 1 else ()
+    return tuple(_read_node(f"{folder}/node{n}", n, ids) for n in ids) if len(ids) > 1 else ()
 
 
-def _read_node(folder: str, id_: int) -> NumaNode:
-    total = re.search(r"MemTotal: +([0-9]{1,15}) kB", read_text(f"{folder}/meminfo"))
+def _read_node(folder: str, node: int, ids: tuple[int, ...]) -> NumaNode:
+    distances = (to_int(word) or 0 for word in read_text(f"{folder}/distance").split())
     cpus = parse_cpu_list(read_text(f"{folder}/cpulist"))
-    return NumaNode(id_, cpus, int(total[1]) * 1024 if total else None)
+    return NumaNode(node, cpus, dict(zip(ids, distances, strict=False)))
 
 
 class PageCensus:

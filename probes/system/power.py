@@ -16,10 +16,9 @@ def read_cpu_clock(root: str = "") -> CpuClock | None:
     def mhz(name: str) -> int | None:
         return (read_int(f"{folder}/{name}_freq") or 0) // 1000 or None
 
+    driver = read_text(f"{folder}/scaling_driver").strip()
     preference = read_text(f"{folder}/energy_performance_preference").strip() or None
-    return CpuClock(
-        governor, preference, mhz("cpuinfo_min"), mhz("scaling_max"), mhz("cpuinfo_max")
-    )
+    return CpuClock(governor, driver, preference, mhz("scaling_max"), mhz("cpuinfo_max"))
 
 
 def read_aspm_policy(root: str = "") -> str | None:
