@@ -10,9 +10,9 @@ from spilltop.diagnosis.memory import search
 from spilltop.diagnosis.memory.budget import budget_of
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.text import GIB, MIB, plain, size
+from spilltop.diagnosis.rules.limits import HEADROOM, others_bytes, raise_memory_limit
+from spilltop.diagnosis.text import MIB, plain, size
 
-HEADROOM = 1.2  # For compute buffers, the prompt cache and the rest of the machine.
 SLIM_HEADROOM = 1.1  # With less than this to spare it is a warning, and otherwise a note.
 DEFAULT_PROMPT_CACHE_MIB = 8192
 
@@ -73,9 +73,7 @@ def _supply(case: Case) -> Supply | None:
     limit = case.server.memory_limit
     if limit is None:
         return supply
-    known = limit.used_bytes is not None and limit.cache_bytes is not None
-    others = max((limit.used_bytes or 0) - (limit.cache_bytes or 0) - own, 0) if known else 0
-    allowed = max(limit.limit_bytes - others, 0)
+    allowed = max(limit.limit_bytes - others_bytes(case, limit), 0)
     return Supply(allowed, limit.file) if allowed < supply.size_bytes else supply
 
 
@@ -88,10 +86,8 @@ def _fixes(case: Case, shortage: Shortage) -> tuple[Fix, ...]:
     need, supply = shortage
     affordable = int(supply.size_bytes / HEADROOM)
     fixes = [_shorter_context(case, affordable - need.weight_bytes)]
-    if supply.limit_file:
-        fixes.append(
-            Fix(f"raise the memory limit to {size(need.total_bytes * HEADROOM + GIB / 10)}")
-        )
+    if supply.limit_file and (limit := case.server.memory_limit):
+        fixes.append(raise_memory_limit(case, limit))
     spare_mib = (supply.size_bytes - need.total_bytes) // MIB
     if spare_mib > 0:
         if "--cache-ram" not in case.server.launch.flags and spare_mib < DEFAULT_PROMPT_CACHE_MIB:
@@ -99,8 +95,8 @@ def _fixes(case: Case, shortage: Shortage) -> tuple[Fix, ...]:
             fixes.append(Fix(text, {"--cache-ram": spare_mib // 4 // 256 * 256}))
         if not supply.limit_file and not _is_locked(case):
             fixes.append(_lock(case))
-    missing = size(need.total_bytes - affordable)
-    fixes.append(Fix(f"close other programs, or take a model that is {missing} smaller"))
+    smaller = f"take a model that is {size(need.total_bytes - affordable)} smaller"
+    fixes.append(Fix(smaller if supply.limit_file else f"close other programs, or {smaller}"))
     return tuple(filter(None, fixes))
 
 

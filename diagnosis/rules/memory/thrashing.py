@@ -1,17 +1,18 @@
 """The server's memory is taken from it and read back, over and over."""
 
-import math
-
 from spilltop.diagnosis.activity.moment import Moment
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.machine import Pressure
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.text import MIB, size, throughput
+from spilltop.diagnosis.rules.limits import HEADROOM, needed_bytes, raise_memory_limit
+from spilltop.diagnosis.rules.storage import slow_filesystem
+from spilltop.diagnosis.text import size, throughput
 
 # Two intervals running, which keeps the alarm within 3 s. So the rule debounces itself.
 LASTING_S = 1.5
 REREAD_BYTES_PER_S = 20e6
+SLOW_REREAD_BYTES_PER_S = 2e6  # a network share may give no more
 SWAP_IN_BYTES_PER_S = 1e6
 # Read-ahead makes major faults few: 250 a second moved 1 GB/s.
 MAJOR_FAULTS_PER_S = 5
@@ -22,7 +23,6 @@ COLLAPSE_PERCENT = 8
 FILLING_SHARE = 0.5  # reads that mostly add to the resident set are a warm-up, not a cycle
 AT_LIMIT_SHARE = 0.85
 RELIEF_SHARE = 0.1
-FIX_MARGIN = 1.2
 
 
 def judge(case: Case) -> Answer:
@@ -31,7 +31,8 @@ def judge(case: Case) -> Answer:
     if case.server.process is None or case.server.process.major_faults is None:
         return CannotTell("this system has no fault counters")
     moments = _latest_work(case)
-    if not moments or not all(_swaps(m) or _rereads(m) for m in moments):
+    filesystem = slow_filesystem(case.server)
+    if not moments or not all(_swaps(m) or _rereads(m, filesystem) for m in moments):
         return CLEAR
     last = moments[-1]
     if _relieved(last, case.now):
@@ -39,7 +40,8 @@ def judge(case: Case) -> Answer:
     if _swaps(last):
         what = f"Swapping at {throughput(_swap_in(last))}"
     else:
-        what = f"Rereading weights at {throughput(_read(last))}"
+        source = f"over {filesystem} " if filesystem else ""
+        what = f"Rereading weights {source}at {throughput(_read(last, filesystem))}"
     shortage, fixes = _shortage(case, last)
     stall = _stall(last)
     return Firing(
@@ -59,9 +61,10 @@ def _latest_work(case: Case) -> list[Moment]:
     return []
 
 
-def _read(moment: Moment) -> float:
-    own = moment.cpu.disk_read_bytes_per_s
-    return own if own is not None else moment.paging.refault_bytes_per_s or 0
+def _read(moment: Moment, filesystem: str | None = None) -> float:
+    """Not every slow filesystem counts its reads against the process."""
+    own, refaults = moment.cpu.disk_read_bytes_per_s, moment.paging.refault_bytes_per_s or 0
+    return refaults if own is None or (filesystem and not own) else own
 
 
 def _swap_in(moment: Moment) -> float:
@@ -87,14 +90,14 @@ def _swaps(moment: Moment) -> bool:
     )
 
 
-def _rereads(moment: Moment) -> bool:
-    read, refaults = _read(moment), moment.paging.refault_bytes_per_s
+def _rereads(moment: Moment, filesystem: str | None) -> bool:
+    read, refaults = _read(moment, filesystem), moment.paging.refault_bytes_per_s
     unreadable = moment.cpu.disk_read_bytes_per_s is None
     faults = SOLE_SIGN_MAJOR_FAULTS_PER_S if unreadable else MAJOR_FAULTS_PER_S
     # Under heavy pressure the kernel drops its record of what it evicted, and counts no refault.
     reclaiming = (moment.pressure.get("memory", Pressure()).some_percent or 0) >= STALL_PERCENT
     return (
-        read >= REREAD_BYTES_PER_S
+        read >= (SLOW_REREAD_BYTES_PER_S if filesystem else REREAD_BYTES_PER_S)
         and (moment.cpu.major_faults_per_s or 0) >= faults
         and (refaults is None or refaults >= REFAULTED_SHARE * read or reclaiming)
         and _hurts(moment, read)
@@ -119,39 +122,18 @@ def _relieved(then: Moment, now: Moment) -> bool:
     return gained > 2 * RELIEF_SHARE * then.host.ram_total_bytes
 
 
-def _needed_bytes(case: Case) -> int | None:
-    """What it holds, what it has swapped out, and the weights that it maps and has lost."""
-    process, ram = case.server.process, case.footprint.memory.ram
-    if process is None or process.anonymous_bytes is None:
-        return None
-    ranges = case.server.image.ranges if case.server.image else None
-    weights = (
-        sum(r.end - r.start for r in ranges) if ranges is not None else ram and ram.weight_bytes
-    )
-    return process.anonymous_bytes + (process.swapped_bytes or 0) + (weights or 0)
-
-
 def _shortage(case: Case, moment: Moment) -> tuple[str, tuple[Fix, ...]]:
-    needed = _needed_bytes(case)
+    needed = needed_bytes(case)
     smaller = Fix("use a smaller quant or context")
-    if (limit_bytes := _binding_limit_bytes(moment)) and moment.cgroup and moment.cgroup.memory:
-        wanted = FIX_MARGIN * needed if needed and needed > limit_bytes else 1.5 * limit_bytes
-        enough_mib = math.ceil(wanted / MIB / 64) * 64
-        where = {
-            "container": f"docker update --memory {enough_mib}m",
-            "systemd": f"MemoryMax={enough_mib}M",
-            None: moment.cgroup.memory.file.rpartition("/")[2],
-        }[case.server.launch.supervisor]
-        return f"its cgroup is limited to {size(limit_bytes)}", (
-            Fix(f"raise the limit to {size(enough_mib * MIB)} ({where})"),
-            smaller,
-        )
+    if _binding_limit_bytes(moment) and moment.cgroup and (limit := moment.cgroup.memory):
+        fixes = filter(None, (raise_memory_limit(case, limit), smaller))
+        return f"its cgroup is limited to {size(limit.limit_bytes)}", tuple(fixes)
     total = moment.host.ram_total_bytes if moment.host else None
     if needed and total and needed > total:
-        fix = Fix(f"use a quant or context {size(FIX_MARGIN * needed - total)} smaller")
+        fix = Fix(f"use a quant or context {size(HEADROOM * needed - total)} smaller")
         return f"{size(needed)} needed, {size(total)} of RAM", (fix,)
     missing = (needed or 0) - (case.footprint.memory.resident_bytes or 0)
-    amount = size(FIX_MARGIN * missing) if missing > 0 else "some"
+    amount = size(HEADROOM * missing) if missing > 0 else "some"
     return "the machine is out of RAM", (Fix(f"free {amount} of RAM"), smaller)
 
 
@@ -164,6 +146,8 @@ def _evidence(case: Case, moment: Moment) -> tuple[str, ...]:
     lines.append(f"the server takes {moment.cpu.major_faults_per_s:.0f} major faults a second")
     if refaults := moment.paging.refault_bytes_per_s:
         lines.append(f"evicted pages are read back at {throughput(refaults)}")
+    if filesystem := slow_filesystem(case.server):
+        lines.append(f"the model lies on {filesystem}; a local disk would be read faster")
     if _swap_in(moment):
         swap_out = throughput(moment.paging.swap_out_bytes_per_s or 0)
         lines.append(f"swap: {throughput(_swap_in(moment))} in, {swap_out} out")

@@ -36,7 +36,7 @@ def test_a_cgroup_limit_binds_whatever_the_host_has_free():
     limit = MemoryLimit("/sys/fs/cgroup/llm/memory.max", 44 * GIB, 44 * GIB, 34 * GIB)
     finding = ON_CPU.finding(ID, limit=limit)
     assert "memory.max" in finding.evidence[-1]
-    assert finding.fix.startswith("raise the memory limit to 58.9 GiB")
+    assert finding.fix.startswith("raise the limit to 59.")
 
 
 def test_a_model_on_the_gpu_needs_next_to_no_ram():

@@ -23,7 +23,7 @@ def test_a_model_evicted_under_a_limit_is_flagged_in_2_s_with_the_limit():
     finding = scene.finding("thrashing")
     assert finding.severity == "critical"
     assert finding.title == "Rereading weights at 1.0 GB/s: its cgroup is limited to 4.0 GiB"
-    assert finding.fix.startswith("raise the limit to 8.4 GiB (memory.max)")
+    assert finding.fix.startswith("raise the limit to 8.4 GiB (/sys/fs/cgroup/llm/memory.max)")
 
 
 def test_the_fix_is_in_dockers_words_in_a_container():
