@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from spilltop.diagnosis.frame.finding import Suspect
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of
+from spilltop.diagnosis.rules.host_suspects import host_suspects
 from spilltop.diagnosis.rules.threads import busy_threads
 from spilltop.diagnosis.rules.workload import share_of
 from spilltop.diagnosis.speed.budget import TokenBudget
@@ -82,11 +83,10 @@ def _cores(signs: _Signs) -> _Weighed:
     if cores and threads and threads > cores.performance:
         why = f"{threads} threads share {cores.performance} full cores, and wait for the slowest"
         yield 0.8, Suspect("too many threads", why, f"compare with {flag} {cores.performance}")
-    check = "watch `grep MHz /proc/cpuinfo` while it decodes"
-    yield (
-        0.35,
-        Suspect("a CPU held at a low clock", "power saving, a battery or heat would do it", check),
-    )
+
+
+def _host(signs: _Signs) -> _Weighed:
+    return host_suspects(signs.case, signs.cpu_share)
 
 
 def _ram(signs: _Signs) -> _Weighed:
@@ -153,5 +153,5 @@ def _kernels(signs: _Signs) -> _Weighed:
 
 
 _SOURCES: tuple[Callable[[_Signs], _Weighed], ...] = (
-    _hot_code, _cores, _gpus, _build, _ram, _kernels,
+    _hot_code, _cores, _host, _gpus, _build, _ram, _kernels,
 )  # fmt: skip

@@ -1,11 +1,15 @@
 """What the rules about CPU threads share."""
 
+from collections.abc import Iterable
+from itertools import groupby
+
+from spilltop.diagnosis.activity.moment import Window
 from spilltop.diagnosis.rules.case import Case
 
 
-def busy_threads(case: Case) -> int | None:
+def busy_threads(case: Case, window: Window | None = None) -> int | None:
     """The threads that share the work. A GPU driver's own are not the user's to set."""
-    measured = case.evidence.work.median(lambda moment: moment.busy_threads)
+    measured = (window or case.evidence.work).median(lambda moment: moment.busy_threads)
     if measured is None:
         return None
     flags = case.server.launch.flags
@@ -17,3 +21,10 @@ def busy_threads(case: Case) -> int | None:
 
 def thread_flags(count: int) -> dict[str, str | int]:
     return {"--threads": count, "--threads-batch": count}
+
+
+def cpu_list(cpus: Iterable[int]) -> str:
+    """As taskset takes it: `0-3,8`."""
+    runs = groupby(enumerate(sorted(cpus)), lambda placed: placed[1] - placed[0])
+    spans = ([cpu for _, cpu in run] for _, run in runs)
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)

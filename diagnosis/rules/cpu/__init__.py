@@ -4,6 +4,9 @@ MODULES = (
     "cpu_quota",
     "threads_oversubscribed",
     "cpu_contention",
+    "efficiency_cores",
+    "numa_remote",
     "threads_underused",
+    "vm_hides_avx",
     "slow_build",
 )

@@ -4,6 +4,7 @@ from spilltop.diagnosis.activity.moment import Moment
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.cpu_cost import cost_of_waiting
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
 from spilltop.probes.readings.system import Cores, Neighbour
 
@@ -46,6 +47,7 @@ def judge(case: Case) -> Answer:
             ),
         ),
         tuple(fixes),
+        cost_of_waiting(case),
     )
 
 

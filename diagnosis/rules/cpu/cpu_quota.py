@@ -5,6 +5,8 @@ import math
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.cpu_cost import cost_of_waiting
+from spilltop.diagnosis.rules.limits import raise_cpu_quota
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
 from spilltop.diagnosis.text import counted
 
@@ -26,12 +28,7 @@ def judge(case: Case) -> Answer:
     threads = busy_threads(case) or 1
     if throttled < THROTTLED_SHARE or threads <= quota.cpus + SPARE_CPUS:
         return CLEAR
-    where = {
-        "container": f"docker update --cpus {threads}",
-        "systemd": f"CPUQuota={threads * 100}%",
-        None: quota.file.rpartition("/")[2],
-    }[case.server.launch.supervisor]
-    fixes = [Fix(f"raise the quota to {threads} ({where})")]
+    fixes = [raise_cpu_quota(case, quota.file, threads)]
     if quota.cpus >= 1:
         fixes.insert(0, Fix("stays within the quota", thread_flags(math.floor(quota.cpus))))
     return Firing(
@@ -39,6 +36,7 @@ def judge(case: Case) -> Answer:
         f"A quota of {quota.cpus:g} CPUs throttles {counted(threads, 'busy thread')}",
         (f"throttled in {throttled:.0%} of the periods", f"the quota is set in {quota.file}"),
         tuple(fixes),
+        cost_of_waiting(case),
     )
 
 

@@ -70,6 +70,7 @@ def _judge_cpu(case: Case, offered: tuple[str, ...], built: tuple[str, ...]) -> 
         f"The build does not use this CPU's {best}",
         (f"its log lists {', '.join(built)}", f"the CPU computes {share:.0%} of the weights"),
         (case.dialect.rebuild("-DGGML_NATIVE=ON"),),
+        case.speed.gap_share or None,
     )
 
 

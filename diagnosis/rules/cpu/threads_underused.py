@@ -3,6 +3,7 @@
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.cpu_cost import is_decoding, time_ratio
 from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
 from spilltop.diagnosis.rules.workload import COMPUTING, latest_profile, share_of
@@ -33,12 +34,15 @@ def judge(case: Case) -> Answer:
     proof = _cpu_computes(case)
     if proof is None or (load_of(case, meters_of(case, work)).sm or 0) >= UNHINDERED_SM_PERCENT:
         return CLEAR
-    material = free - threads >= MATERIAL_IDLE_CORES and threads < BANDWIDTH_BOUND_THREADS
+    ratio = time_ratio(case, threads, free) if is_decoding(case) else None
+    may_gain = ratio is not None or threads < BANDWIDTH_BOUND_THREADS
+    material = free - threads >= MATERIAL_IDLE_CORES and may_gain
     return Firing(
         "warning" if material else "info",
         f"The CPU is the bottleneck, on {threads} of {counted(free, 'free core')}",
-        (f"{counted(threads, 'busy thread')} use {used:.1f} CPUs", proof),
+        (f"{counted(threads, 'busy thread')} on {used:.1f} CPUs", proof),
         (Fix("uses every free core", thread_flags(free)),),
+        None if ratio is None else 1 - ratio,
     )
 
 
