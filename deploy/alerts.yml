@@ -4,7 +4,7 @@ groups:
   - name: spilltop
     rules:
       - alert: LlmServerCritical
-        expr: spilltop_finding{severity="critical", caused_by="", simulated="false"}
+        expr: spilltop_finding{severity="critical", caused_by="", simulated="false", id!="server-crashed"}
         for: 1m
         labels:
           severity: critical
@@ -23,6 +23,26 @@ groups:
         annotations:
           summary: "{{ $labels.id }} on {{ $labels.instance }}: a change within reach would speed it up"
           description: Run `spilltop check` there for the evidence and the fix.
+
+      # A supervisor may have it serving again within seconds, so this looks back.
+      - alert: LlmServerCrashed
+        expr: >-
+          max by (job, instance) (max_over_time(
+          spilltop_finding{id="server-crashed", severity!="info"}[10m]))
+        labels:
+          severity: critical
+        annotations:
+          summary: "a server on {{ $labels.instance }} has crashed"
+          description: Read the end of the server's log.
+
+      - alert: LlmRequestsFail
+        expr: spilltop_finding{id="request-failed", severity="warning"}
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "requests on {{ $labels.instance }} are refused, cut off or timed out"
+          description: Run `spilltop check` there while one fails, for the evidence and the fix.
 
       - alert: LlmServerStalled
         expr: spilltop_server_phase{phase="stalled"} == 1

@@ -22,6 +22,7 @@ HELD_POLL_S = 0.6
 HELD_POLL_TOKENS = 3
 STALLED_AFTER_S = 3.0
 STALLED_CPUS = 0.02
+STIRRED_S = 0.015  # of CPU time beyond that: more than the one clock tick that a poll can cost
 STALE_SPEED_S = 3.0
 # A poll can fall between two requests, and the next comes only once the server uses the CPU again.
 BETWEEN_REQUESTS_S = 0.5
@@ -36,6 +37,7 @@ class PhaseDetector:
         self._writes = WrittenTokens()
         self._has_batch_kernels = False
         self._active_at = now
+        self._stirred_s = 0.0
         self._changed_at = -math.inf
         """When a poll last found the slots changed."""
         self._loads_on_demand = False
@@ -54,8 +56,10 @@ class PhaseDetector:
             self.poll, self._totals = None, TotalsPhase()
             self.tracker.finish_all_but((), now)
         busy = api.rpc_busy or is_busy(server, cpu, gpus)
-        if busy is not False or (cpu.cpus_used or 0) >= STALLED_CPUS:
-            self._active_at = now
+        beyond_rest_s = ((cpu.cpus_used or 0) - STALLED_CPUS) * interval_s
+        self._stirred_s = max(self._stirred_s + beyond_rest_s, 0)
+        if busy is not False or self._stirred_s >= STIRRED_S:
+            self._active_at, self._stirred_s = now, 0.0
 
         if activity := _lifecycle(server, api, busy):
             self.timeline.mark(now - interval_s, activity.phase)

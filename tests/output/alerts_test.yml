@@ -81,3 +81,28 @@ tests:
           - exp_labels: {instance: stale, severity: warning}
             exp_annotations:
               summary: spilltop on stale is down or has stopped sampling
+
+  - name: a crash alerts though the server is soon back, and so do requests that go on failing
+    interval: 1m
+    input_series:
+      - series: spilltop_finding{job="spilltop", instance="a", id="server-crashed", severity="critical", simulated="false"}
+        values: 1 stale
+      - series: spilltop_finding{instance="a", id="request-failed", severity="warning"}
+        values: 1x5
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: LlmServerCrashed
+        exp_alerts:
+          - exp_labels: {job: spilltop, instance: a, severity: critical}
+            exp_annotations:
+              summary: a server on a has crashed
+              description: Read the end of the server's log.
+      - eval_time: 15m
+        alertname: LlmServerCrashed
+      - eval_time: 3m
+        alertname: LlmRequestsFail
+        exp_alerts:
+          - exp_labels: {instance: a, id: request-failed, severity: warning}
+            exp_annotations:
+              summary: requests on a are refused, cut off or timed out
+              description: Run `spilltop check` there while one fails, for the evidence and the fix.

@@ -28,10 +28,11 @@ def judge(case: Case) -> Answer:
     if held_s >= HELD_S:
         return _behind_prefill(case, held_s)
     queued = work.median(lambda moment: moment.queued_requests)
-    if queued is not None and queued >= 1:
+    is_bound = any(moment.server and _counts_connections(moment.server) for moment in work.moments)
+    if queued is not None and queued >= 1 and not (is_bound and _may_take_turns(case)):
         waiting = round(queued)
         proof = f"{counted(waiting, 'request')} in the server's queue"
-        if any(moment.server and _counts_connections(moment.server) for moment in work.moments):
+        if is_bound:
             proof = f"up to {counted(waiting, 'request')} more than it serves await an answer"
         return _for_slot(case, waiting, proof)
     if waited := _waited(case):
@@ -46,6 +47,15 @@ def judge(case: Case) -> Answer:
 def _counts_connections(server: Server) -> bool:
     polls = server.api.polls if server.api else ()
     return any(poll.totals and poll.totals.waiting_is_bound for poll in polls)
+
+
+def _may_take_turns(case: Case) -> bool:
+    """Between two clients' turns both connections look open, though neither waits."""
+    moments = case.evidence.work.moments
+    if case.traits.has_daemon:  # its runner sees no wait
+        return not all(moment.queued_requests for moment in moments)
+    begun = [r for r in case.requests[1:] if r.start_time >= moments[0].time - QUEUED_S]
+    return len(begun) > 1 and not any(request.queued_s for request in begun)
 
 
 def _waited(case: Case) -> Firing | None:

@@ -22,7 +22,10 @@ def judge(case: Case) -> Answer:
         "warning",
         "A request is in flight, yet neither CPU nor GPU works on it",
         ("the server uses no CPU, reads no disk and gives no token",),
-        (Fix("look at the server's log and `sudo dmesg`; restart it if it stays so"),),
+        (
+            Fix("look at the server's log and `sudo dmesg`; restart it if it stays so"),
+            Fix("if you have pressed Ctrl-C, press it again"),
+        ),
     )
 
 

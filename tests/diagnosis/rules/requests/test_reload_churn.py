@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.rules.requests.reload_churn import WITHIN_S
@@ -93,3 +94,14 @@ def test_the_finding_outlasts_the_runner_and_clears_once_the_reloads_are_old(oll
     assert ollama.hold()
     ollama.hold(seconds=WITHIN_S)
     assert not ollama.hold(seconds=20)
+
+
+def test_the_finding_holds_still_through_every_step_of_a_swap(ollama):
+    for model in ("chat", "embed", "chat", "embed"):
+        ollama.load(model)
+    for model in ("chat", "embed") * 3:
+        runner = ollama.runner(model)
+        steps = [(), (replace(runner, api=Api("loading")),), (runner,)]
+        for servers in steps:
+            (churn,) = ollama.hold(*servers, seconds=2)
+            assert churn.title.endswith("models push each other out")

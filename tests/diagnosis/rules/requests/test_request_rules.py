@@ -1,14 +1,14 @@
 import pytest
 from msgspec.structs import replace
 
-from spilltop.probes.readings.api import Api, Poll, Props, Slot
+from spilltop.probes.readings.api import Api, Poll, Props, Slot, Totals
 from tests.support.scenes import Scene
 
 
-def answer(scene, *slots, **api):
+def answer(scene, *slots, totals=None, **api):
     """One more second like the last, in which the server gives this answer, or none."""
     last, now = scene.samples[-1], float(len(scene.samples))
-    polls = (Poll(now, now, slots),) if slots else ()
+    polls = (Poll(now, now, slots, totals),) if slots else ()
     server = replace(
         last.servers[0],
         api=Api("ready", scene.props, polls, pollable=True, **api),
@@ -45,3 +45,14 @@ def test_field_case_one_clients_prefill_stalls_anothers_decode(held_s, fires):
         answer(scene, pending_at=asked_at, clients=2)
     finding = scene.finding("queueing")
     assert (finding and finding.fix_flags) == (("-b", "4096") if fires else None)
+
+
+@pytest.mark.parametrize(("ids_apart", "fires"), [(1000, False), (1, True)])
+def test_clients_that_take_turns_are_no_queue_though_their_connections_overlap(ids_apart, fires):
+    scene = Scene()
+    scene.play("idle", 1)
+    totals = Totals(running=1, waiting=1, waiting_is_bound=True)
+    for second in range(12):
+        slot = Slot(0, True, ids_apart * (second // 2), 20 + 20 * (second % 2), True)
+        answer(scene, slot, totals=totals)
+    assert bool(scene.finding("queueing")) == fires

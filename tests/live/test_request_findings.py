@@ -1,0 +1,76 @@
+"""Slow and failed requests on a real server are named, and the advised flags mend them."""
+
+import signal
+import subprocess
+
+import httpx
+import pytest
+
+from tests.support.llama_server import random_prompt, wait_for
+from tests.support.programs import SPILLTOP
+from tests.support.watcher import finding
+
+
+@pytest.fixture
+def watched(serve, watch, models):
+    def start(*flags):
+        server = serve("-m", models.tiny, "-t", 1, *flags)
+        watcher = watch("--pid", server.pid, "--interval", 0.25)
+        watcher.until_server(phase="idle")
+        return server, watcher
+
+    return start
+
+
+def take_turns(server, watcher):
+    """Two growing chats. Gives the first Frame that has the log's word on every turn."""
+    chats = [random_prompt(700), random_prompt(1100)]
+    for chat in chats * 4:
+        chat += random_prompt(40)
+        body = {"prompt": chat, "n_predict": 4, "ignore_eos": True, "return_tokens": True}
+        chat += server.client.post("/completion", json=body).json()["tokens"]
+    return watcher.until(
+        lambda frame: sum(r["exact"] for s in frame["servers"] for r in s["requests"]) == 8, "turns"
+    )
+
+
+def test_two_chats_in_one_slot_are_told_of_the_ram_cache_and_are_well_with_it(watched):
+    flags = ("-np", 1, "-c", 2048)
+    server, watcher = watched(*flags, "--cache-ram", 0)
+    found = finding(take_turns(server, watcher), "prompt-cache-miss")
+    assert (found["severity"], found["fix_flags"][0]) == ("warning", "--cache-ram")
+    server, watcher = watched(*flags, *found["fix_flags"])
+    assert not finding(take_turns(server, watcher), "prompt-cache-miss")
+
+
+def test_a_refused_prompt_fits_with_the_advised_flags(watched, serve, models):
+    flags = ("-np", 2, "-c", 1024)
+    server, watcher = watched(*flags)
+    with pytest.raises(httpx.HTTPStatusError):
+        server.complete(700, 1)
+    found = watcher.until_finding("request-failed")
+    assert found["title"].endswith("700 tokens, room for 512")
+    assert serve("-m", models.tiny, *flags, *found["fix_flags"]).complete(700, 1)["prompt_n"] == 700
+
+
+@pytest.mark.parametrize(("sent", "crashes"), [(signal.SIGSEGV, True), (signal.SIGINT, False)])
+def test_a_segfault_fails_the_check_and_ctrl_c_does_not(watched, tmp_path, sent, crashes):
+    server, watcher = watched("-np", 1, "-c", 32768)
+    recording = tmp_path / "check.jsonl"
+    command = [*SPILLTOP, "check", "--pid", server.pid, "--for", 60, "--record", recording]
+    command += ["--interval", 0.25]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as check:
+        try:
+            wait_for(lambda: recording.exists() and recording.stat().st_size, "check to begin")
+            body = {"prompt": "a", "n_predict": 30000, "ignore_eos": True, "stream": True}
+            with server.client.stream("POST", "/completion", json=body):
+                watcher.until_server(phase="decode")
+                watcher.pass_frames(4)
+                server.process.send_signal(sent)
+            watcher.until(lambda frame: not frame["servers"], "the server to go")
+            watcher.pass_frames(12)
+        finally:
+            check.send_signal(signal.SIGINT)
+        report = check.stdout.read()
+    assert ("server-crashed" in report) == crashes
+    assert not crashes or (check.returncode, "SIGSEGV" in report) == (1, True)
