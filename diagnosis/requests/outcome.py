@@ -58,6 +58,20 @@ def polled_end(polled: PolledRequest, setup: Setup) -> End:
     return "done", None
 
 
+def sized_end(prompt: int | None, decoded: int | None, setup: Setup) -> End | None:
+    """What its sizes alone tell of one that seemed to end well. Few meet the limit by chance."""
+    limit = setup.slot_context_tokens
+    if not (prompt and limit) or setup.embeddings:
+        return None
+    if setup.cuts_prompts and limit - 1 <= prompt <= limit:
+        return "truncated", Failure("prompt-cut", limit_tokens=limit)
+    if prompt >= limit and not decoded:
+        return "failed", Failure("prompt-too-long", prompt, limit)
+    if decoded and limit <= prompt + decoded <= limit + 1:
+        return "truncated", Failure("reply-cut", limit_tokens=limit)
+    return None
+
+
 def _looks_refused(released: Slot, before: Slot | None) -> bool:
     """Any request that runs changes the slot's context, and a chat outgrows it by degrees."""
     context, limit = released.context_used_tokens, released.context_tokens

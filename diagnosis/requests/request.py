@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from spilltop.diagnosis.activity.rates import ratio
 from spilltop.diagnosis.frame.request import Request, RequestBudget
-from spilltop.diagnosis.requests.outcome import End, describe, logged_end, polled_end
+from spilltop.diagnosis.requests.outcome import End, describe, logged_end, polled_end, sized_end
 from spilltop.diagnosis.requests.polled import STEP_ERROR_S, PolledRequest
 from spilltop.diagnosis.requests.prefill import PrefillCourse, Span, prompt_length
 from spilltop.diagnosis.requests.setup import Setup
@@ -150,11 +150,22 @@ class TrackedRequest:
         return self.log.prefill_progress == 1 or self.log.decode_s is not None
 
     def _end(self, setup: Setup) -> End:
-        if self.log.finished:
-            return logged_end(self.log, setup)
-        if not self.finished or self.polled is None:
+        if not self.finished:
             return "running", None
-        return polled_end(self.polled, setup)
+        log, polled = self.log, self.polled
+        end = polled_end(polled, setup) if polled and polled.ended_at is not None else (None, None)
+        if log.finished:
+            logged = logged_end(log, setup)
+            # Without its timings, a log that names no error says less than the slot does.
+            if logged[0] != "done" or log.decoded_tokens is not None or end[0] is None:
+                end = logged
+        if end[0] != "done" or log.context_shifts:
+            return end
+        prompt = self._prompt_tokens()
+        if prompt is None and self.decoding and (cached := self._cached_tokens()) is not None:
+            prompt = cached + (self._prefilled_tokens() or 0)
+        decoded = log.decoded_tokens if log.finished else self._decoded_tokens()
+        return sized_end(prompt, decoded, setup) or end
 
     def _prompt_tokens(self) -> int | None:
         if self.log.error and self.log.error.tokens:

@@ -16,6 +16,7 @@ class Setup:
     batch_tokens: int = DEFAULT_BATCH_TOKENS
     embeddings: bool = False
     caches_prompts: bool = True
+    cuts_prompts: bool = False
     has_ram_cache: bool = True
     recurrent: bool = False
     windowed: bool = False
@@ -39,6 +40,7 @@ def setup_of(server: Server) -> Setup:
         batch_tokens=(batch.isdecimal() and int(batch[:9])) or DEFAULT_BATCH_TOKENS,
         embeddings=not flags.keys().isdisjoint(("--embeddings", "--reranking", "--rerank")),
         caches_prompts="--no-cache-prompt" not in flags,
+        cuts_prompts=server.launch.traits.has_daemon,
         has_ram_cache=flags.get("--cache-ram") != "0",
         recurrent=any(layer.state_bytes for layer in layers),
         windowed=any(layer.window_tokens for layer in layers),

@@ -97,7 +97,7 @@ def _is_timer(attempts: Sequence[Request]) -> bool:
     return (
         len(_as_patient(attempts, last, SAME_PATIENCE_IN_PREFILL)) > 1
         and (last.duration_s or 0) >= USUAL_PATIENCE_S
-        and last.start_time - attempts[0].end_time <= BACKOFF_S
+        and last.start_time - attempts[0].end_time <= max(BACKOFF_S, last.duration_s or 0)
     )
 
 

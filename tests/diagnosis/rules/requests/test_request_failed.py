@@ -104,3 +104,18 @@ def test_a_user_who_presses_stop_and_an_editor_that_does_are_nothing(stops):
     for stop in stops:
         client.give_up(*stop)
     assert client.raised() == set()
+
+
+@pytest.mark.parametrize(
+    ("kind", "prompt", "reply", "title"),
+    [
+        ("ollama", 4096, 100, "A prompt was cut to fit"),
+        ("llama.cpp", 4000, 96, "A reply was cut off"),
+        ("llama.cpp", 5000, None, "A prompt was refused"),
+        ("llama.cpp", 4000, 90, None),
+    ],
+)
+def test_sizes_alone_tell_of_a_full_context(kind, prompt, reply, title):
+    client = Client(context=4096, kind=kind).log(5, 0, prompt, decoded_tokens=reply)
+    finding = client.finding(FAILED)
+    assert finding.title.startswith(title) if title else not finding
