@@ -8,7 +8,6 @@ from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.speed.work import draft_of
 from spilltop.diagnosis.text import size, speed
 
 RECENT_REQUESTS = 5
@@ -19,7 +18,6 @@ SURELY_UNDER = 0.85  # of the expected range's low end, which one healthy machin
 SHORT_DRAFT_TOKENS = 2
 
 _DRAFT_MODELS = ("--model-draft", "--hf-repo-draft")
-_NO_DRAFTS = Fix("stops drafting", {"--spec-type": "none"})
 
 
 class _Steps(NamedTuple):
@@ -46,17 +44,17 @@ def judge(case: Case) -> Answer:
     steps, measured = _steps(case, recent), case.speed.measured
     if measured is None or not (case.speed.enough or steps):
         return TOO_LITTLE_WORK
-    split, plain = case.footprint.split, None
-    if split and draft_of(flags, split.shape, None) and measured.busy_slots == 1:
+    drafting, plain = case.footprint.settings.drafting, None
+    if drafting and drafting.tokens and measured.busy_slots == 1:
         depth = None if measured.depth_is_known else case.footprint.settings.slot_context_tokens
-        plain = case.speed.budget_after(_NO_DRAFTS, depth)
+        plain = case.speed.budget_after(_no_drafts(case), depth)
     now, counts_lose = measured.tokens_per_s, steps is not None and steps.gain < 1
     if plain and now < plain.low_tokens_per_s * (1 if counts_lose else SURELY_UNDER):
         proof = (
             f"without drafts, this machine should give {speed(plain.low_tokens_per_s)} to "
             f"{speed(plain.high_tokens_per_s)} tok/s"
         )
-        after = max(case.speed.after(_NO_DRAFTS) or 0, plain.low_tokens_per_s)
+        after = max(case.speed.after(_no_drafts(case)) or 0, plain.low_tokens_per_s)
         return _losing(case, now, after, proof, steps)
     # The clock outranks the counts, unless the draft is so large that its size settles it.
     if steps and counts_lose and (steps.draft_cost >= 1 or not plain or now < plain.tokens_per_s):
@@ -65,6 +63,11 @@ def judge(case: Case) -> Answer:
     if plain or steps:
         return CLEAR
     return CannotTell("needs an expected speed, or the log's count of accepted drafts")
+
+
+def _no_drafts(case: Case) -> Fix:
+    given = tuple(name for name in _DRAFT_MODELS if name in case.server.launch.flags)
+    return Fix("stops drafting", {"--spec-type": "none"}, given)
 
 
 def _steps(case: Case, requests: Sequence[Request]) -> _Steps | None:
@@ -89,7 +92,7 @@ def _draft_bytes(case: Case) -> int:
 
 def _losing(case: Case, now: float, plain: float, proof: str, steps: _Steps | None) -> Firing:
     evidence = [proof]
-    fixes = [replace(_NO_DRAFTS, predicted_tokens_per_s=round(plain, 1))]
+    fixes = [replace(_no_drafts(case), predicted_tokens_per_s=round(plain, 1))]
     if steps:
         evidence.append(
             f"{steps.accepted / steps.drafted:.0%} of drafts are accepted: a step drafts "
@@ -113,8 +116,10 @@ def _losing(case: Case, now: float, plain: float, proof: str, steps: _Steps | No
 
 def _unused(case: Case) -> Firing:
     held = f", and holds {size(held_bytes)}" if (held_bytes := _draft_bytes(case)) else ""
-    given = tuple(name for name in _DRAFT_MODELS if name in case.server.launch.flags)
-    fixes = [Fix("frees its memory", remove=given), Fix("the log says why, as it loads")]
+    fixes = [
+        Fix("frees its memory", remove=_no_drafts(case).remove),
+        Fix("the log says why, as it loads"),
+    ]
     if "draft-" not in case.server.launch.flags.get("--spec-type", ""):
         fixes.insert(0, Fix("makes it draft", {"--spec-type": "draft-simple"}))
     return Firing(
