@@ -177,6 +177,22 @@ def test_a_request_that_nothing_works_on_is_stalled_and_so_is_a_stopped_process(
     assert script.tick(cpus=0, stopped=True).phase == "stalled"
 
 
+@pytest.mark.parametrize("interval_s", [0.2, 0.5, 1])
+@pytest.mark.parametrize(("ticks_per_s", "stalls"), [(1, True), (5, False), (100, False)])
+def test_a_stall_is_judged_alike_at_any_interval(interval_s, ticks_per_s, stalls):
+    """CPU time comes in ticks of 10 ms. Answering the polls alone costs one now and then."""
+    diagnosis, phases = Diagnosis(), []
+    for step in range(round(10 / interval_s)):
+        now = step * interval_s
+        api = Api("ready", Props(slots=1), (Poll(now, now, (busy(0, 0),)),), pollable=True)
+        process = Process(int(now * ticks_per_s) / 100)
+        server = Server(Launch("llama.cpp", PID), api=api, process=process)
+        phases.append(
+            diagnosis.update(Sample(now, now, Host(), servers=(server,))).servers[0].phase
+        )
+    assert set(phases[len(phases) // 2 :]) == {"stalled" if stalls else "prefill"}
+
+
 @pytest.mark.parametrize(
     ("state", "cpus", "phase"),
     [("loading", 0, "loading"), ("sleeping", 0, "sleeping"), ("sleeping", 1, "loading")],
