@@ -13,6 +13,7 @@ from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.frame.finding import Finding
 from spilltop.diagnosis.frame.phase import ProfiledPhase, WorkPhase
+from spilltop.diagnosis.history.timings import thinned, timings_of
 from spilltop.diagnosis.hotspots.profiles import HotspotTracker
 from spilltop.diagnosis.memory.footprint import FootprintTracker
 from spilltop.diagnosis.requests.gaps import request_gaps
@@ -25,6 +26,7 @@ from spilltop.diagnosis.speed.account import account
 from spilltop.diagnosis.speed.decode import SpeedTracker
 from spilltop.diagnosis.verdict import verdict
 from spilltop.probes.readings.api import Totals
+from spilltop.probes.readings.past import Timing
 from spilltop.probes.readings.sample import Server
 
 # A pasted dmon log may be two lines long, and there will be no more to wait for.
@@ -43,6 +45,7 @@ class ServerDiagnosis:
         self._totals = Totals()
         self._worked_at: float | None = None
         self._speeds: dict[WorkPhase, float] = {}
+        self._prefills: tuple[Timing, ...] = ()
         self._profiled_phase: ProfiledPhase | None = None
         self._tool = "perf"
 
@@ -69,6 +72,8 @@ class ServerDiagnosis:
         requests = detector.tracker.requests
         live = activity.decode_tokens_per_s if activity.phase == moment.phase == "decode" else None
         self._speed.meter.update(live, moment.duration_s, requests)
+        if working:
+            self._prefills = thinned(self._prefills, timings_of(requests, "prefill"), last=0)
         case = Case(
             server=server,
             host=sample.host,
@@ -83,6 +88,7 @@ class ServerDiagnosis:
             recent_tokens_per_s=self._speeds,
             speed=self._speed.update(server, footprint, sample.host, sample.survey.gpus, requests),
             loads=loads,
+            prefills=self._prefills,
         )
         findings = self._rules.update(case, sample.wall_time, working=working)
         return self._frame(case, activity, findings, sample.taken_at), findings

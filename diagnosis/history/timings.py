@@ -48,7 +48,7 @@ def counterparts(timing: Timing, earlier: Iterable[Timing], phase: WorkPhase) ->
     return [old for old in like if min(old.tokens, FULL_BATCH_TOKENS) <= SHALLOWER * timing.tokens]
 
 
-def thinned(*groups: Iterable[Timing]) -> tuple[Timing, ...]:
+def thinned(*groups: Iterable[Timing], last: int = KEPT_AT_EACH_END) -> tuple[Timing, ...]:
     """The first and last few for each doubling of depth. Of one request, the fullest timing."""
     shortest_first = sorted((t for group in groups for t in group), key=lambda t: t.tokens)
     by_task = {timing.task: timing for timing in shortest_first}
@@ -56,7 +56,7 @@ def thinned(*groups: Iterable[Timing]) -> tuple[Timing, ...]:
     for timing in sorted(by_task.values(), key=lambda t: t.start_time):
         bands[(timing.depth_tokens // 512).bit_length()].append(timing)
     for band in bands.values():
-        del band[KEPT_AT_EACH_END:-KEPT_AT_EACH_END]
+        del band[KEPT_AT_EACH_END : max(len(band) - last, 0)]
     return tuple(sorted((t for band in bands.values() for t in band), key=lambda t: t.start_time))
 
 

@@ -13,6 +13,7 @@ from spilltop.diagnosis.runs.history import Run
 from spilltop.diagnosis.speed.decode import DecodeSpeed
 from spilltop.probes.readings.gpu import Gpu, GpuSurvey
 from spilltop.probes.readings.kinds import Traits
+from spilltop.probes.readings.past import Timing
 from spilltop.probes.readings.sample import Server
 from spilltop.probes.readings.system import Host
 
@@ -36,6 +37,8 @@ class Case:
     speed: DecodeSpeed
     loads: tuple[Run, ...]
     """The models that this server's manager has loaded lately, oldest first."""
+    prefills: tuple[Timing, ...] = ()
+    """Of this process: the first few at each depth."""
 
     @property
     def traits(self) -> Traits:

@@ -23,6 +23,7 @@ SLOWER_SHARE = 0.75
 FAR_SLOWER_SHARE = 0.6
 JUDGED_REQUESTS = 3
 ENOUGH_S = 3.0  # of fewer requests than that
+FELT_S = 6.0
 DAY_S = 24 * 3600
 ACCEPTED_AFTER_S = 7 * DAY_S  # a set-up that is kept for this long was chosen for other reasons
 CHANGES_IN_TITLE = 2
@@ -49,6 +50,27 @@ class Pairing(NamedTuple):
 
 
 def judge(case: Case) -> Answer:
+    answer = _against_other_runs(case)
+    return answer if isinstance(answer, Firing) else _against_itself(case) or answer
+
+
+def _against_itself(case: Case) -> Firing | None:
+    """Nothing predicts a prefill's speed, so one that falls with no restart shows only here."""
+    if len(case.prefills) < JUDGED_REQUESTS or "--mmproj" in case.server.launch.flags:
+        return None  # an image's tokens cost more, and nothing tells them from text
+    run = PastRun("", "", "", "", 0, 0, prefill=case.prefills)
+    pairing = next(_pairings(case, "prefill", [[run]]), None)
+    if pairing is None or min(len(pairing.now), len(pairing.before)) < JUDGED_REQUESTS:
+        return None
+    is_felt = sum(timing.seconds for timing in pairing.now) >= FELT_S
+    return (
+        _firing(case, [pairing], run.setup, [])
+        if is_felt and pairing.is_slower(run.setup)
+        else None
+    )
+
+
+def _against_other_runs(case: Case) -> Answer:
     if not case.server.past:
         return None
     model = model_of(case.server)

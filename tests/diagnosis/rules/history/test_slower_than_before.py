@@ -36,6 +36,17 @@ def test_a_slower_prefill_predicts_no_decode_speed():
     assert (found.fix_remove, found.predicted_tokens_per_s) == (("--ubatch-size",), None)
 
 
+def test_a_prefill_that_slows_with_no_restart_is_told_until_it_recovers():
+    scene = Served().serve(times=4).serve(prefill=125, times=25)
+    assert scene.finding(ID).title.startswith("Prefill is 7")
+    assert not scene.serve().finding(ID)
+
+
+@pytest.mark.parametrize("work", [{"cached": 8000}, {"prompt": 300}, {"times": 2}, {"busy": 2}])
+def test_harder_or_brief_work_is_no_slowdown_within_a_run(work):
+    assert not ever_raised(Served().serve(times=4).serve(prefill=125, **work))
+
+
 def test_a_new_driver_is_named():
     def with_driver(version, **options):
         scene = Served(**options)
