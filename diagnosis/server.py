@@ -133,6 +133,7 @@ class ServerDiagnosis:
             prefill_tokens_per_s=activity.prefill_tokens_per_s,
             prefill_progress=activity.prefill_progress,
             prefill_left_s=activity.prefill_left_s,
+            loading=self._evidence.loading,
             recent_tokens_per_s=self._speeds,
             speed=account(case.speed, self._evidence.decode, findings),
             placement=footprint.placement,

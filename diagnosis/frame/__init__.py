@@ -8,6 +8,7 @@ from msgspec import Struct
 from spilltop.diagnosis.frame.comparison import Comparison
 from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot, PhaseProfile
 from spilltop.diagnosis.frame.finding import Finding, Verdict
+from spilltop.diagnosis.frame.loading import Loading
 from spilltop.diagnosis.frame.machine import GpuFrame, HostFrame, PagingRates, Pressure
 from spilltop.diagnosis.frame.memory import Memory, Placement
 from spilltop.diagnosis.frame.phase import Phase, PhaseSource, ProfiledPhase, WorkPhase
@@ -46,6 +47,7 @@ class ServerFrame(Struct, frozen=True):
     prefill_tokens_per_s: float | None = None
     prefill_progress: float | None = None
     prefill_left_s: float | None = None
+    loading: Loading | None = None
     recent_tokens_per_s: dict[WorkPhase, float] = {}
     """The speed of each phase when it last ran. It outlasts the request."""
     speed: Speed = Speed()
