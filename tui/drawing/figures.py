@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.frame.machine import GpuFrame
-from spilltop.diagnosis.text import GIB, size
+from spilltop.diagnosis.text import GIB, size, speed
 from spilltop.tui.drawing.rows import Span
 from spilltop.tui.drawing.styles import FAINT, PLAIN, Style
 
@@ -31,6 +31,11 @@ def count(value: float) -> str:
 
 def thousands(value: float) -> str:
     return f"{value:.0f}" if value < 1000 else f"{value / 1000:.{1 if value < 9950 else 0}f}k"
+
+
+def estimate(tokens_per_s: float) -> str:
+    """A speed that was not measured does not earn a third digit."""
+    return f"{tokens_per_s:.0f}" if tokens_per_s >= 10 else speed(tokens_per_s)
 
 
 def seconds(value: float) -> str:
@@ -61,7 +66,7 @@ def gpu_name(gpu: GpuFrame) -> str:
 def server_name(server: ServerFrame) -> str:
     """What tells it from the other servers: its port, where it has one."""
     if server.address is None:
-        return f"pid {server.pid}"
+        return "" if server.pid is None else f"pid {server.pid}"
     address = server.address.removeprefix("http://")
     for local in ("127.0.0.1:", "localhost:", "0.0.0.0:", "[::1]:"):
         if address.startswith(local):

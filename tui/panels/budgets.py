@@ -4,8 +4,8 @@ from spilltop.diagnosis.frame import ServerFrame
 from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.frame.speed import Speed, TokenPart
 from spilltop.diagnosis.requests.story import lapse
-from spilltop.diagnosis.text import duration, speed
-from spilltop.tui.drawing.figures import MISSING, figure, optional, thousands
+from spilltop.diagnosis.text import duration, size, speed, throughput
+from spilltop.tui.drawing.figures import MISSING, estimate, figure, optional, thousands
 from spilltop.tui.drawing.memo import memoized
 from spilltop.tui.drawing.rows import MARGIN, Row, Span, clip, gauge, join, length, table
 from spilltop.tui.drawing.shares import Part, share_bar
@@ -36,6 +36,7 @@ TOKEN_PARTS: dict[TokenPart, tuple[str, Style]] = {
     "unexplained": ("unexplained", WARNING),
 }
 _WIDEST_BAR = 100
+_RANGE_FROM_WIDTH = 56
 _BEST_FROM_TIMES = 1.05
 """A best speed that is nearer than this to the expected one is no news."""
 
@@ -52,7 +53,12 @@ def budget_panel(scene: Scene, width: int, height: int) -> list[Row]:
     request_row = _latest_work(server, width)
     if height < 3:
         return [speed_row, request_row][:height]
-    return [speed_row, token_row(server.speed.budget_s, width), request_row]
+    return [speed_row, _token(server.speed, _has_cause(scene), width), request_row]
+
+
+def _has_cause(scene: Scene) -> bool:
+    unexplained = any(finding.id.startswith("slower-than-") for finding in scene.frame.findings)
+    return scene.verdict.level in ("warning", "critical") and not unexplained
 
 
 def _lead(label: str, shown: Span) -> Row:
@@ -65,15 +71,16 @@ def _speed(rated: Speed, measured: float | None, accepted_share: float | None, w
     expected, best = rated.expected_tokens_per_s, rated.best_tokens_per_s
     style = STRONG
     facts: list[Span | Row] = []
-    if low and high:
-        facts.append([("expected ", FAINT), (f"{_round(low)}-{_round(high)}", PLAIN)])
+    if expected and low and high:
+        span = (f" ({estimate(low)}-{estimate(high)})" if width >= _RANGE_FROM_WIDTH else "", FAINT)
+        facts.append([("expected ", FAINT), (estimate(expected), PLAIN), span])
         if measured and measured >= low:
             style = f"{STRONG} {GOOD}"
     else:
-        facts.append(("no expected speed" if measured else "no decode seen yet", FAINT))
+        facts.append(("no expected speed" if measured else "no decode timed yet", FAINT))
     if best:
         gains = best >= _BEST_FROM_TIMES * max(expected or 0, measured or 0)
-        facts.append([("best ", FAINT), (_round(best), STRONG if gains else PLAIN)])
+        facts.append([("best ", FAINT), (estimate(best), STRONG if gains else PLAIN)])
     facts.append(optional(accepted_share, "drafts {:.0%} accepted".format))
     if not measured:
         return _lead("speed", (MISSING, FAINT)) + join(facts, width - 18)
@@ -85,23 +92,25 @@ def _speed(rated: Speed, measured: float | None, accepted_share: float | None, w
     return row
 
 
-def _round(tokens_per_s: float) -> str:
-    """An estimate does not earn a third digit."""
-    return f"{tokens_per_s:.0f}" if tokens_per_s >= 10 else speed(tokens_per_s)
-
-
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:.{0 if seconds >= 0.00995 else 1}f}"
 
 
 @memoized
-def token_row(budget_s: dict[TokenPart, float], width: int) -> Row:
+def _token(rated: Speed, has_cause: bool, width: int) -> Row:
+    """Under a verdict that names a cause, the time left over is not called unexplained."""
+    budget_s = rated.budget_s
     if not budget_s:
-        return [*_lead("token", (MISSING, FAINT)), ("its parts come with an expected speed", FAINT)]
-    row = _lead("token", (f"{milliseconds(sum(budget_s.values()))} ms", STRONG))
+        return [
+            *_lead("token", (MISSING, FAINT)),
+            ("no breakdown without an expected speed", FAINT),
+        ]
+    whole = f"{milliseconds(sum(budget_s.values()))} ms"
+    row = _lead("token", (whole, STRONG) if rated.measured_tokens_per_s else (f"~{whole}", FAINT))
+    named = TOKEN_PARTS | ({"unexplained": ("excess", WARNING)} if has_cause else {})
     parts = [
         Part(f"{name} {milliseconds(budget_s[part])}", budget_s[part], style)
-        for part, (name, style) in TOKEN_PARTS.items()
+        for part, (name, style) in named.items()
         if part in budget_s
     ]
     return row + share_bar(parts, min(width - length(row), _WIDEST_BAR))
@@ -141,7 +150,23 @@ def _latest_work(server: ServerFrame, width: int) -> Row:
 
 def _load(server: ServerFrame, width: int) -> Row:
     row = _lead("load", figure(server.phase_elapsed_s, duration, STRONG))
-    return [*row, ("the model is loading", FAINT)]
+    if (load := server.loading) is None:
+        return [*row, ("the model is loading", FAINT)]
+    done = f"{size(load.loaded_bytes)} so far"
+    if load.total_bytes:
+        share = load.loaded_bytes / load.total_bytes
+        row += [*gauge(share, width // 8, PHASE_STYLES["loading"]), MARGIN]
+        done = f"{share:.0%} of {size(load.total_bytes)}"
+    facts = [
+        (done, PLAIN),
+        optional(load.left_s or None, _left, STRONG),
+        (throughput(load.bytes_per_s), PLAIN),
+    ]
+    return row + join(facts, width - length(row) - 1)
+
+
+def _left(seconds: float) -> str:
+    return f"{duration(seconds)} left"
 
 
 def _prefill(server: ServerFrame, request: Request | None, width: int) -> Row:
@@ -160,7 +185,7 @@ def _prefill(server: ServerFrame, request: Request | None, width: int) -> Row:
         done += f", {thousands(request.prefilled_tokens)} tokens so far"
     facts = [
         (done, PLAIN),
-        optional(server.prefill_left_s, lambda s: f"{duration(s)} left", STRONG),
+        optional(server.prefill_left_s, _left, STRONG),
     ]
     if request:
         facts.append((f"attempt {request.attempt}" if request.attempt > 1 else "", WARNING))
@@ -184,7 +209,7 @@ def request_row(request: Request, width: int) -> Row:
             return row + join(facts, width - length(row) - 1)
         row.append(MARGIN)
     bar = share_bar(_parts(request), min(width - length(row), _WIDEST_BAR))
-    return row + (bar or [("too short to time by polling" if request.finished else "", FAINT)])
+    return row + (bar or [("its parts were not timed" if request.finished else "", FAINT)])
 
 
 def _spent_s(request: Request) -> float:

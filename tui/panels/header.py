@@ -69,7 +69,7 @@ def _facts(scene: Scene) -> list[Span | Row]:
         hardware = [(host.cpu_name if host else "", FAINT)]
     if server is None:
         return [("spilltop", STRONG), *hardware]
-    name = (f"{server.program or server.kind} {server_name(server)}", STRONG)
+    name = (f"{server.program or server.kind} {server_name(server)}".rstrip(), STRONG)
     return [
         join([name, (_model(server), PLAIN)]),
         optional(server.context_tokens, "ctx {}".format),
@@ -90,7 +90,7 @@ def _servers(scene: Scene, width: int) -> Row:
         row = [MARGIN]
         for number, server in enumerate(scene.frame.servers, 1):
             level, shown = server.verdict.level, server is scene.server
-            name = server_name(server) if detail else str(number)
+            name = (server_name(server) if detail else "") or str(number)
             if detail == 3 and server.model:
                 name += f" {server.model}"
             row += [(LEVEL_MARKS[level], LEVEL_STYLES[level]), *([MARGIN] if detail else [])]

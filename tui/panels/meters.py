@@ -104,8 +104,9 @@ class Meters:
         if not gpus:
             return
         meters = [
-            self._share("sm", self._gpus, "sm", 100, percent, weight=2.5),
-            self._share("mem", self._gpus, "mem", 100, percent, weight=2.5),
+            self._share(name, self._gpus, name, 100, percent, weight=2.5)
+            for name in ("sm", "mem")
+            if gpus[0].state != "ok" or any(self._has(owner, name) for owner in self._gpus)
         ]
         capacity = max((gpu.pcie_capacity_bytes_per_s or 0 for gpu in gpus), default=0)
         for name, weight in (("rx", 1.5), ("tx", 0)):

@@ -10,10 +10,12 @@ from spilltop.tui.screens.page import Page, PageScreen
 
 _SECTIONS = {
     "budgets": {
-        "speed": "Of decode: as measured, the range expected of this hardware for this model,"
-        " placement and depth, and the best that other settings could reach.",
+        "speed": "Of decode: as measured; as expected of this hardware for this model,"
+        " placement and depth, with the range that four in five machines reach;"
+        " and the best that other settings could reach.",
         "token": "Where the time of one token goes, in milliseconds. Overhead is the fixed cost of"
-        " each layer. Unexplained is what is left over.",
+        " each layer. Unexplained is what is left over, called excess under a verdict"
+        " that names a cause. With ~, the time is the expected one.",
         "request": "The one that runs, or the last. A cache miss is time spent on prompt tokens"
         " that were computed before. Enter, in the requests (r), tells its story.",
         "UNRATED": "No fault was found, but there is no expected speed to judge by.",

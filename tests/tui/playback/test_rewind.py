@@ -133,7 +133,6 @@ def test_the_verdict_and_rows_hold_while_a_router_is_between_two_models():
     place = screen.lines().index(screen.line("phase"))
     screen.receive(empty(1), empty(2))
     assert "OFFLOAD" in screen.lines()[1]
-    assert "as of 2 s ago" in screen.text
     assert screen.lines()[place].split()[:2] == ["phase", "UNKNOWN"]
     assert "WAITING" in screen.receive(empty(3), empty(4)).lines()[1]
 

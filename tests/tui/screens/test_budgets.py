@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from spilltop.diagnosis.frame.finding import Suspect
+from spilltop.diagnosis.frame.loading import Loading
 from spilltop.diagnosis.frame.speed import Speed
+from spilltop.diagnosis.text import GIB
 from tests.tui import frames
 from tests.tui.display import Display
 from tests.tui.frames import MISSED, OFFLOAD, frame, server
@@ -26,7 +28,9 @@ def words(line):
 
 
 def test_the_speed_stands_beside_its_range_and_the_best():
-    assert words(pane().line("speed")) == "speed 11.4 tok/s at 6.1k deep · expected 10-14 · best 31"
+    line = words(pane().line("speed"))
+    assert line == "speed 11.4 tok/s at 6.1k deep · expected 12 (10-14) · best 31"
+    assert words(pane().resize(40, 12).line("speed")) == "speed 11.4 tok/s · expected 12"
 
 
 def test_draft_acceptance_is_not_cut_off():
@@ -67,8 +71,8 @@ def test_a_running_request_outranks_a_newer_one_that_has_ended():
 
 def test_the_predicted_speed_survives_a_fix_that_is_cut_off():
     wordy = replace(OFFLOAD, fix="change it " * 60 + "for 31 tok/s", predicted_tokens_per_s=31)
-    assert "fix, for about 31.0 tok/s: change it" in pane(wordy).text
-    assert "for about" not in pane(replace(wordy, fix="-c 12288: 31 tok/s")).text
+    assert "fix, for about 31 tok/s: change it" in pane(wordy).text
+    assert "for about" not in pane(replace(wordy, fix="31 tok/s: " + wordy.fix)).text
 
 
 def test_the_verdict_gives_the_cost_and_first_suspect_and_enter_gives_them_all():
@@ -78,6 +82,50 @@ def test_the_verdict_gives_the_cost_and_first_suspect_and_enter_gives_them_all()
     assert "slow RAM" not in screen.text
     evidence = screen.press("enter").words
     assert "suspect 2: slow RAM why: one channel is fitted check: run dmidecode" in evidence
+
+
+def test_a_fix_that_only_repeats_the_first_suspect_gives_way_to_the_second():
+    fix = f"suspect {SUSPECTS[0].cause}: {SUSPECTS[0].check}"
+    shown = pane(replace(OFFLOAD, suspects=SUSPECTS, fix=fix)).words
+    assert shown.count("an unoptimised build") == 1
+    assert "suspect 2 of 2: slow RAM. Check: run dmidecode -t 17" in shown
+
+
+@pytest.mark.parametrize("width", range(50, 121, 10))
+def test_no_note_lands_inside_a_sentence(width):
+    fix = "restart it; or set A_VARIABLE_WITH_A_VERY_LONG_NAME_THAT_CANNOT_BE_BROKEN=1 first"
+    screen = pane(replace(OFFLOAD, fix=fix, lost_time_share=0.64)).resize(width, 24)
+    assert "restart it; or set A_VARIABLE" in screen.words
+    assert "costs 64% of the time" in screen.words
+
+
+def test_the_verdict_holds_still_in_the_pause_between_two_requests():
+    resting = pane(phase="idle", verdict=replace(frames.HEALTHY, age_s=3))
+    assert resting.lines()[:6] == pane().lines()[:6]
+
+
+def test_time_left_over_is_called_unexplained_only_while_no_verdict_names_a_cause():
+    slow = replace(frames.SPEED, budget_s={"gpu_weights": 0.02, "unexplained": 0.07})
+    assert "excess 70" in pane(OFFLOAD, speed=slow).line("token")
+    gap = replace(OFFLOAD, id="slower-than-expected")
+    assert "unexplained 70" in pane(OFFLOAD, gap, speed=slow).line("token")
+
+
+def test_a_token_that_was_never_timed_is_marked_as_an_estimate():
+    untimed = replace(frames.SPEED, measured_tokens_per_s=None)
+    assert words(pane(speed=untimed).line("token")).startswith("token ~88 ms")
+
+
+def test_a_load_shows_its_progress_rate_and_time_left():
+    load = Loading(10 * GIB, 40 * GIB, 400e6, measured_s=27, left_s=80)
+    line = pane(phase="loading", loading=load).line("load")
+    assert "25% of 40.0 GiB · 80 s left · 400 MB/s" in line
+    unsized = replace(load, total_bytes=None, left_s=None)
+    assert "10.0 GiB so far · 400 MB/s" in pane(phase="loading", loading=unsized).line("load")
+
+
+def test_a_saved_logs_server_is_named_without_a_pid():
+    assert pane(pid=None, address=None).lines()[0].startswith(" llama-server · Qwen3-14B")
 
 
 def test_unrated_is_not_drawn_as_healthy():

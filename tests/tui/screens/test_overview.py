@@ -115,7 +115,9 @@ def test_an_inferred_phase_is_marked():
 
 
 def test_unknown_is_not_drawn_as_zero_and_stale_says_so():
-    assert Display(frame(gpus=(gpu(sm_percent=None),))).line("sm").split() == ["sm", "–", "┘"]
+    unread = frame(1, gpus=(gpu(sm_percent=None),))
+    assert Display(frame(), unread).line("sm").split()[:2] == ["sm", "–"]
+    assert not Display(unread).line("sm")
     hung = frame(
         gpus=(gpu(sm_percent=None, state="stale"),), sources=(SourceStatus("nvml", "stale"),)
     )
