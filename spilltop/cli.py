@@ -19,7 +19,7 @@ COMMANDS = {
     "check": "observe for a while, then print the diagnosis",
     "history": "list earlier runs, and what changed between them",
     "demo": "play a bundled recording",
-    "replay": "play a recording or an nvidia-smi dmon log",
+    "replay": "diagnose a recording, a server's log or nvidia-smi's output",
     "fit": "say what fits in memory, before loading",
     "tune": "measure settings with llama-bench",
     "export": "serve Prometheus metrics",

@@ -106,35 +106,35 @@ def finding_ids():
 
 
 def frame_keys():
-    return _declared(inspect.type_info(Frame))
+    return declared(inspect.type_info(Frame))
 
 
 def recording_keys():
-    return _declared(inspect.type_info(Sample))
+    return declared(inspect.type_info(Sample))
 
 
-def _declared(kind, path=""):
+def declared(kind, path=""):
     """The path and type of every value that the type can hold, and each word it can be."""
     match kind:
         case inspect.StructType(array_like=True):
             for place, field in enumerate(kind.fields):
-                yield from _declared(field.type, f"{path}[{place}]")
+                yield from declared(field.type, f"{path}[{place}]")
         case inspect.StructType() | inspect.DataclassType():
             for field in kind.fields:
-                yield from _declared(field.type, f"{path}.{field.encode_name}")
+                yield from declared(field.type, f"{path}.{field.encode_name}")
         case inspect.TupleType():
             for place, item in enumerate(kind.item_types):
-                yield from _declared(item, f"{path}[{place}]")
+                yield from declared(item, f"{path}[{place}]")
         case inspect.CollectionType():
-            yield from _declared(kind.item_type, f"{path}[]")
+            yield from declared(kind.item_type, f"{path}[]")
         case inspect.DictType():
             for key in getattr(kind.key_type, "values", "*"):
-                yield from _declared(kind.value_type, f"{path}.{key}")
+                yield from declared(kind.value_type, f"{path}.{key}")
         case inspect.UnionType():
             for member in kind.types:
-                yield from _declared(member, path)
+                yield from declared(member, path)
         case inspect.Metadata():
-            yield from _declared(kind.type, path)
+            yield from declared(kind.type, path)
         case inspect.NoneType():
             pass
         case _:
