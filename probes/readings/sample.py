@@ -94,7 +94,7 @@ class Sample(Struct, frozen=True):
     taken_at: float
     wall_time: float
     host: Host | None = None
-    """None when this machine is not the subject: a remote server, or a dmon log."""
+    """None when this machine is not the subject: a remote server, or a saved log."""
     survey: GpuSurvey = GpuSurvey()
     servers: tuple[Server, ...] = ()
     sources: tuple[SourceStatus, ...] = ()

@@ -1,4 +1,4 @@
-"""Every kind of server, in the order tried. A new one takes a file and a line."""
+"""Every kind of server, in the order tried. To add one, see docs/architecture.md."""
 
 from importlib import import_module
 

@@ -123,7 +123,7 @@ def _row(frame: Frame, server: ServerFrame | None) -> str:
 
 
 def _time(frame: Frame) -> str:
-    """A dmon log without timestamps is given as starting at a midnight in 1970."""
+    """A saved log without timestamps is given as starting at a midnight in 1970."""
     start = time.localtime(frame.time - frame.elapsed_s)
     if (start.tm_year, start.tm_hour, start.tm_min, start.tm_sec) == (1970, 0, 0, 0):
         return f"+{frame.elapsed_s:.0f}s"

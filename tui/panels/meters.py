@@ -56,7 +56,7 @@ class Meter:
 
 
 class Meters:
-    """A meter that has had no value in view has no meter. One that shows trouble moves up."""
+    """A meter that has had no value in view is left out. One that shows trouble moves up."""
 
     def __init__(self, scene: Scene, axis: Axis) -> None:
         self._scene, self._axis = scene, axis

@@ -51,7 +51,7 @@ def ribbon(scene: Scene, axis: Axis, column_phases: list[Phase | None]) -> Row:
 
 
 def time_scale(scene: Scene, axis: Axis) -> Row:
-    """Times before the end_second, and a mark where each finding was raised."""
+    """Times back from the newest moment, and a mark where each finding was raised."""
     stop = min(axis.stop, scene.end_second + 1)
     marks = [
         (axis.column(second), episode.finding.severity)

@@ -26,7 +26,7 @@ FULL_POWER_SM_PERCENT = 50
 NARROW_BYTES_PER_S = 2e9
 NARROW_CROWDED_SHARE = 0.1
 CRIPPLED_SHARE = 1 / 16  # Of the card's own link.
-ORDINARY_SHARE = 0.45  # A runner with two x8 slots, or one a generation older, has no better.
+ORDINARY_SHARE = 0.45  # A board with two x8 slots, or one a generation older, has no better.
 BETTER_LINK = 1.9
 # Within the window. A sound link has a few an hour.
 SOME_REPLAYS = 5

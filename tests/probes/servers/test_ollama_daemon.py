@@ -42,7 +42,7 @@ class Daemon:
 
 @pytest.fixture
 def in_container(monkeypatch):
-    """Gives the client about a runner whose own socket is out of reach."""
+    """Gives the client of a runner whose own socket is out of reach."""
 
     def out_of_reach(launch, ports):
         raise Unavailable("denied", "the server listens only inside its container")
