@@ -158,6 +158,8 @@ def settings_of(server: Server) -> Settings:
         settings = replace(settings, flash_attention=server.load.flash_attention)
     if build_has(server, "one logit row a slot"):
         settings = served(settings, flags)
+    if server.load.moe_cache_bytes and not settings.moe_cache_bytes:
+        settings = replace(settings, moe_cache_bytes=server.load.moe_cache_bytes)
     if server.load.fit_target_bytes is not None:
         settings = replace(settings, fit_margin_bytes=server.load.fit_target_bytes)
     if traits.has_daemon and "--mmproj" in flags and settings.fit_margin_bytes:

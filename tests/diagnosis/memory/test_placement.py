@@ -116,6 +116,13 @@ def test_ollamas_runner_keeps_fits_margin(projector):
     assert footprint.room.gpu_bytes == (footprint.memory.vram.total_bytes + GIB,)
 
 
+def test_a_cache_of_experts_that_only_the_log_names_counts_as_vram():
+    setup = logging(rig(b.QWEN3_30B_A3B, "-c 8192"), CUDA0=2 * GIB)
+    cached = setup.with_server(log=Log(replace_fields(setup.server.load, moe_cache_bytes=4 * GIB)))
+    without, with_cache = (each.footprint.memory.vram.total_bytes for each in (setup, cached))
+    assert with_cache - without == 4 * GIB
+
+
 def test_under_ollama_a_larger_batch_leaves_the_experts_to_the_runner():
     footprint = under_ollama(rig(b.GPT_OSS_120B, "-c 8192 -np 1", last_experts=24)).footprint
     after = larger_ubatch(footprint, by_experts=False)
