@@ -32,6 +32,7 @@ def host_suspects(case: Case, cpu_share: float) -> _Weighed:
         yield from _hidden_cores(case, host.processor)
         yield from _numa(case, host)
     if any(not gpu.card.unified for gpu in case.gpus):
+        yield from _far_gpu(case, host)
         yield from _power_saving(host)
 
 
@@ -101,6 +102,15 @@ def _numa(case: Case, host: Host) -> _Weighed:
         weight -= 0.25  # it may have found the model cached on one node
     check = "empty the page cache, and compare under `numactl --cpunodebind=0 --preferred=0`"
     yield weight, Suspect("weights read from another NUMA node", why, check)
+
+
+def _far_gpu(case: Case, host: Host) -> _Weighed:
+    allowed = set(case.server.cores.allowed) if case.server.cores else None
+    far = {node.id for node in host.numa_nodes or () if allowed and allowed.isdisjoint(node.cpus)}
+    if card := next((gpu.card for gpu in case.gpus if gpu.card.numa_node in far), None):
+        why = f"GPU {card.index} is on node {card.numa_node}, where the server may not run"
+        check = f"compare under `numactl --cpunodebind={card.numa_node}`"
+        yield 0.6, Suspect("a GPU fed from another NUMA node", why, check)
 
 
 def _power_saving(host: Host) -> _Weighed:

@@ -33,7 +33,7 @@ def decoded(cores, threads, speed, layers=0, host=None, process=None, **attribut
 
     scene.feed = feed_more
     if layers:
-        scene.gpus = machine.with_cards(bandwidth_bytes_per_s=900e9).gpus
+        scene.gpus = machine.with_cards(bandwidth_bytes_per_s=900e9, numa_node=0).gpus
     scene.play("decode", 25, threads=threads, tokens_per_s=speed, gpu=meters(70, 30))
     return scene
 
@@ -140,6 +140,12 @@ def test_stolen_time_leads_the_suspects():
 def test_power_saving_leads_the_suspects_of_a_slow_gpu_only_if_the_host_shows_it(facts, cause):
     assert causes(decoded(8, 1, 30, 99, host=facts))[0] == cause
     assert causes(decoded(8, 1, 30, 99))[0] != cause
+
+
+@pytest.mark.parametrize(("cpus", "suspected"), [((8, 9), True), ((7, 8), False)])
+def test_a_gpu_is_far_only_if_the_server_may_not_run_on_its_node(cpus, suspected):
+    scene = decoded(Cores(cpus, 2, 2), 1, 30, 99, host={"numa_nodes": NODES})
+    assert ("a GPU fed from another NUMA node" in causes(scene)) == suspected
 
 
 @pytest.mark.parametrize(("nodes", "suspected"), [(None, True), ((), False), (NODES, True)])
