@@ -36,7 +36,10 @@ class Served(Scene):
                 self._show(*(replace(slot, id=n, task=slot.task + n) for n in range(busy)))
             for _ in range(2):
                 self._show(
-                    *(replace(slot, id=n, task=slot.task + n, busy=False) for n in range(busy))
+                    *(
+                        replace(slot, id=n, task=slot.task + n, busy=False, has_next_token=False)
+                        for n in range(busy)
+                    )
                 )
         return self
 

@@ -180,7 +180,7 @@ class Scene:
             return Api("ready", self.props)
         slot, totals = self._slot, None if queued is None else Totals(waiting=queued)
         if phase == "idle":
-            slot = replace(slot, busy=False)
+            slot = replace(slot, busy=False, has_next_token=False)
         elif not slot.busy or (phase, self._phase) == ("prefill", "decode"):
             task = (slot.task or 0) + 100_000
             slot = Slot(0, True, task, 0, True, prefilled_tokens=0 if prefill_reported else None)
