@@ -13,6 +13,7 @@ SPEED_SPAN_S = 2.0
 SPEED_SPAN_TOKENS = 40
 LONGEST_SPEED_SPAN_S = 6.0
 STEP_ERROR_S = 0.4
+LONGEST_UNSEEN_DECODE_S = 0.5  # polls are further apart only if a prefill holds them up
 
 
 class PolledRequest:
@@ -27,6 +28,8 @@ class PolledRequest:
         self.counts: deque[tuple[float, int]] = deque()
         """When each recent count of decoded tokens was first seen."""
         self.first_count: tuple[float, int] | None = None
+        self._started_at, self._unseen_s = started_at, 0.0
+        """How long before that first count no poll had looked."""
         self.prefill = PrefillCourse(STEP_ERROR_S)
         """Its seconds are those of the monotonic clock."""
         self.prefill_polls = 0
@@ -58,6 +61,10 @@ class PolledRequest:
             self.counts.clear()
             self.first_count = None
         if self.decoding:
+            if self.first_count is None:
+                self._unseen_s = min(
+                    now - (self.seen_at if earlier else self._started_at), LONGEST_UNSEEN_DECODE_S
+                )
             self._count(count, now)
         else:
             self.prefill_polls += 1
@@ -83,10 +90,10 @@ class PolledRequest:
     @property
     def cached_tokens(self) -> int | None:
         """A slot that waits for room in the batch shows 0, like one that reused nothing."""
-        slot = self.running
-        return (
-            slot.cached_tokens if slot and (slot.cached_tokens or slot.prefilled_tokens) else None
-        )
+        slot, had_room = self.running, self.prefill_polls > 1 and self.peak_busy_slots == 1
+        if slot and (slot.cached_tokens or slot.prefilled_tokens or had_room):
+            return slot.cached_tokens
+        return None
 
     @property
     def prefilled_tokens(self) -> int | None:
@@ -136,7 +143,9 @@ class PolledRequest:
         if self.first_count is None:
             return None
         (at, count), speed = self.first_count, self.tokens_per_s
-        return at if count == 1 else at - (count - 1) / speed if speed else None
+        if count == 1:
+            return at
+        return at - ((count - 1) / speed if speed else self._unseen_s / 2)
 
     def _is_left_over(self, count: int) -> bool:
         seen = self.running or self.before

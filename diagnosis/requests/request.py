@@ -84,6 +84,8 @@ class TrackedRequest:
         speed = ratio(decode[0] - 1, decode[1]) or None if decode else self._running_speed()
         decode_s = decode[1] if decode else ratio(decoded - 1, speed) if decoded else None
         first_token_s = self._first_token_s()
+        if decode_s is None and self.finished and first_token_s is not None:
+            decode_s = max((self._held_s() or 0) - first_token_s, 0)  # too short for a speed
         prefill_s = first_token_s
         progress = needed_s = None
         if outcome == "failed" and not decoded:  # at any point between two polls
@@ -94,7 +96,8 @@ class TrackedRequest:
         elif not decoded and (timed := self._timed_prefill()):
             prefill_s, decode_s = timed[1], 0.0
         elif not decoded:  # its prefill ended unseen, and any reply was shorter than a poll
-            prefilled, prefill_s = log.prefilled_tokens, self._held_s() if prefill else None
+            was_seen = prefill or (polled and polled.prefill_polls)
+            prefilled, prefill_s = log.prefilled_tokens, self._held_s() if was_seen else None
         context = log.context_tokens or (polled and polled.context_tokens)
         done = (cached or 0) + prefilled if progress and prefilled is not None else prompt
         return Request(

@@ -231,7 +231,7 @@ def _by_side_request(request: Request, miss: CacheMiss) -> bool:
 
 
 def _length(request: Request) -> int:
-    return request.prompt_tokens or request.prefilled_tokens or 0
+    return request.prompt_tokens or request.context_used_tokens or request.prefilled_tokens or 0
 
 
 def _seconds(seconds: float) -> str:

@@ -73,6 +73,18 @@ def test_without_the_log_the_released_slot_tells_how_a_reply_ended(end, outcome,
     assert (request.outcome, request.decoded_tokens) == (outcome, decoded)
 
 
+@pytest.mark.parametrize("seen_decoding", [True, False])
+def test_a_turn_whose_reply_is_too_short_to_time_still_has_its_prefill_time(seen_decoding):
+    watch = Watch()
+    for _ in range(8):
+        watch.poll(working(5, 0))
+    if seen_decoding:
+        watch.poll(working(5, 1500, 12))
+    request = watch.poll(released(5, 1519))
+    assert request.budget_s.prefill_new == pytest.approx(7.5, abs=0.5)
+    assert request.cached_tokens == 0
+
+
 def test_the_next_turns_reuse_gives_the_length_of_a_reply_whose_end_went_unseen():
     watch = Watch()
     watch.poll(working(5, 100, 20)), watch.poll(working(5, 100, 50))
