@@ -7,7 +7,8 @@ from spilltop.diagnosis.activity.state import Activity
 from spilltop.probes.readings.api import Totals
 
 SPAN_S = 2.0
-DECODE_WRITES_PER_S = 0.5
+STEADY_WRITES_PER_S = 2  # From here on, a silent interval means that decode has ended.
+LONGEST_TOKEN_S = 10
 OPENING_WRITES = 3  # a health check, the headers and a log line, as a request starts
 
 
@@ -68,13 +69,24 @@ class WrittenTokens:
     def __init__(self) -> None:
         self._counts: deque[tuple[float, int]] = deque()
 
-    def add(self, at: float, calls: int) -> None:
+    def add(self, at: float, calls: int, *, busy: bool) -> None:
         counts = self._counts
-        if counts and calls - counts[-1][1] < DECODE_WRITES_PER_S * (at - counts[-1][0]):
+        if counts and calls <= counts[-1][1]:
+            if busy and calls == counts[-1][1] and self._may_be_between_tokens(at):
+                return
             counts.clear()
         counts.append((at, calls))
-        while len(counts) > 3 and at - counts[2][0] >= SPAN_S:
+        while (
+            len(counts) > 3
+            and at - counts[2][0] >= SPAN_S
+            and calls - counts[2][1] > OPENING_WRITES
+        ):
             counts.popleft()
+
+    def _may_be_between_tokens(self, now: float) -> bool:
+        (first_at, first), (last_at, last) = self._counts[0], self._counts[-1]
+        slow = 0 < last - first < STEADY_WRITES_PER_S * max(last_at - first_at, 1)
+        return slow and now - last_at < LONGEST_TOKEN_S
 
     @property
     def decoding(self) -> bool:

@@ -190,7 +190,7 @@ class PhaseDetector:
         is_go_runner = server.launch.traits.writes_each_token and not server.launch.is_llama_server
         counted = is_go_runner and calls is not None
         if counted:
-            self._writes.add(now, calls or 0)
+            self._writes.add(now, calls or 0, busy=bool(busy))
             if self._writes.decoding:
                 return Activity("decode", "writes", True, self._writes.tokens_per_s)
         if busy is None:

@@ -216,6 +216,16 @@ def test_ollamas_writes_are_its_tokens():
     assert script.tick(cpus=0).phase == "idle"
 
 
+@pytest.mark.parametrize("token_s", [1.25, 3])
+def test_ollama_is_timed_when_a_token_takes_longer_than_a_tick(token_s):
+    script = Script("ollama", pollable=False)
+    for second in range(30):
+        server = script.tick(writes=int((second + 1) / token_s) - int(second / token_s))
+    assert server.phase == "decode"
+    assert server.decode_tokens_per_s == pytest.approx(1 / token_s, rel=0.2)
+    assert script.tick(cpus=0).phase == "idle"
+
+
 @pytest.mark.parametrize(
     ("sm", "mem", "phase"), [(95, 20, "prefill"), (82, 85, "decode"), (40, 21, "unknown")]
 )
