@@ -27,6 +27,10 @@ class Lead(NamedTuple):
     check: str
     fix: Fix
 
+    @property
+    def suspect(self) -> Suspect:
+        return Suspect(self.cause, self.why, self.check)
+
 
 def suspecting(firing: Firing, leads: Iterable[Lead]) -> Firing:
     """The likeliest, whose cures come before the firing's own. Ties keep their order."""
@@ -34,5 +38,5 @@ def suspecting(firing: Firing, leads: Iterable[Lead]) -> Firing:
     return replace(
         firing,
         fixes=(*(lead.fix for lead in best), *firing.fixes),
-        suspects=tuple(Suspect(lead.cause, lead.why, lead.check) for lead in best),
+        suspects=tuple(lead.suspect for lead in best),
     )

@@ -1,20 +1,24 @@
 """What may be slowing decode when no rule can prove a cause, ranked by what the machine shows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from spilltop.diagnosis.frame.finding import Suspect
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of
+from spilltop.diagnosis.rules.gpu_suspects import BUSY_SM_PERCENT, gpu_suspects
 from spilltop.diagnosis.rules.host_suspects import host_suspects
+from spilltop.diagnosis.rules.slow_settings import slow_settings
 from spilltop.diagnosis.rules.threads import busy_threads
 from spilltop.diagnosis.rules.workload import share_of
 from spilltop.diagnosis.speed.budget import TokenBudget
-from spilltop.diagnosis.text import plain, size
+from spilltop.diagnosis.text import plain
+from spilltop.probes.readings.builds import build_has
 
 SHOWN = 3
-BUSY_SM_PERCENT = 60
-FULL_SHARE = 0.95
+POINTED_AT = 0.8
+DEEP_TOKENS = 2048
+DEEP_SHARE = 0.1
 WAITING_CPUS = 0.15
 FOREIGN_SHARE = 0.3
 SLOWEST_RAM_SHARE = 0.35
@@ -31,6 +35,7 @@ class _Signs:
     """Measured over expected."""
     cpu_share: float
     """Of the expected time."""
+    attention_share: float
     sm_percent: float | None
 
 
@@ -38,29 +43,68 @@ def suspects_of_slow_decode(
     case: Case, measured: float, budget: TokenBudget
 ) -> tuple[Suspect, ...]:
     """Never none."""
+    return likeliest(weighed_suspects(case, measured, budget))
+
+
+def likeliest(weighed: Sequence[tuple[float, Suspect]]) -> tuple[Suspect, ...]:
+    """One of each cause."""
+    by_cause: dict[str, Suspect] = {}
+    for _, suspect in weighed:
+        by_cause.setdefault(suspect.cause, suspect)
+    return tuple(by_cause.values())[:SHOWN]
+
+
+def weighed_suspects(
+    case: Case, measured: float, budget: TokenBudget | None
+) -> list[tuple[float, Suspect]]:
+    """Heaviest first."""
+    parts = {part: s / budget.seconds for part, s in budget.parts_s.items()} if budget else {}
     signs = _Signs(
         case,
-        speed_share=measured / budget.tokens_per_s,
-        cpu_share=budget.parts_s.get("cpu_weights", 0) / budget.seconds if case.gpus else 1,
+        speed_share=measured / budget.tokens_per_s if budget else 0,
+        cpu_share=parts.get("cpu_weights", 0) if case.gpus else 1,
+        attention_share=parts.get("attention", 0),
         sm_percent=load_of(case, meters_of(case, case.evidence.decode)).sm if case.gpus else None,
     )
-    weighed = (each for source in _SOURCES for each in source(signs))
-    return tuple(suspect for _, suspect in sorted(weighed, key=lambda each: -each[0]))[:SHOWN]
+    return sorted((each for source in _SOURCES for each in source(signs)), key=lambda s: -s[0])
+
+
+def _settings(signs: _Signs) -> _Weighed:
+    return ((0.88, lead.suspect) for lead in slow_settings(signs.case, "decode"))
 
 
 def _build(signs: _Signs) -> _Weighed:
+    case = signs.case
     if signs.speed_share < SLOWEST_RAM_SHARE and signs.cpu_share > 0.5:
         weight, why = 0.7, "the CPU is busy, and slow RAM could not cost this much"
+    elif build_has(case.server, "-fa on") is False and case.gpus:
+        weight, why = 0.68, "it is an old one, and GPUs have been fed much faster since"
     elif signs.sm_percent is not None and signs.sm_percent < BUSY_SM_PERCENT:
         weight, why = 0.45, "the GPU waits for the code that feeds it"
     else:
-        weight, why = 0.25, "builds differ severalfold on the same hardware"
-    yield (
-        weight,
-        Suspect(
-            "a debug, old or unoptimised build", why, "compare with a current official release"
-        ),
-    )
+        weight, why = 0.42, "builds differ severalfold on the same hardware"
+    if case.traits.has_daemon:  # Nobody builds it by hand, but it lags behind llama.cpp.
+        cause = f"this release of {case.dialect.product}"
+        check = "compare its newest release, or llama-server with the same model"
+        yield 0.5, Suspect(cause, "some are slow for some models", check)
+    else:
+        check = "compare with a current official release"
+        yield weight, Suspect("a debug, old or unoptimised build", why, check)
+
+
+def _depth(signs: _Signs) -> _Weighed:
+    speed, name = signs.case.speed, signs.case.dialect.name
+    measured, deepest = speed.measured, speed.at_deepest
+    if measured is None:
+        return
+    if not measured.depth_is_known:
+        if deepest and measured.tokens_per_s >= deepest.low_tokens_per_s:
+            why = "its depth cannot be seen here, and a nearly full context would be this slow"
+            yield 0.75, Suspect("a long chat", why, "compare a new chat with a short prompt")
+    elif measured.depth_tokens >= DEEP_TOKENS and signs.attention_share >= DEEP_SHARE:
+        why = f"the context is {measured.depth_tokens:,} tokens deep"
+        check = f"compare a short chat, and then {name('--flash-attn')} on with off at this depth"
+        yield 0.62, Suspect("slow attention", why, check)
 
 
 def _hot_code(signs: _Signs) -> _Weighed:
@@ -101,47 +145,13 @@ def _ram(signs: _Signs) -> _Weighed:
 
 
 def _gpus(signs: _Signs) -> _Weighed:
-    case, busy = signs.case, (signs.sm_percent or 0) >= BUSY_SM_PERCENT
-    for gpu in case.gpus:
-        used, total = gpu.vram_used_bytes, gpu.vram_total_bytes
-        if used and total and used >= FULL_SHARE * total and not gpu.card.unified:
-            why = f"GPU {gpu.card.index} has {size(total - used)} free"
-            check = f"compare with a smaller {case.dialect.name('--ctx-size')}"
-            yield 0.8 if busy else 0.5, Suspect("buffers moved to RAM by the driver", why, check)
-            break
-    if held := next((gpu for gpu in case.gpus if gpu.throttles), None):
-        why = f"GPU {held.card.index} reports {', '.join(held.throttles or ())}"
-        yield 0.55, Suspect("the GPU's clocks", why, "compare its clocks under load with their top")
-    if case.gpus and signs.sm_percent is not None and not busy and signs.cpu_share < 0.5:
-        why = f"the GPU is busy only {signs.sm_percent:.0f}% of the time"
-        check = "compare a request with no grammar, tools or logprobs, and top_k 40"
-        yield 0.65, Suspect("sampling or another step on the CPU", why, check)
-    if len(case.gpus) > 1:
-        check = "compare a smaller model on each card alone"
-        yield 0.4, Suspect("one slow card or link", "each token crosses all of them", check)
+    if signs.case.gpus:
+        yield from gpu_suspects(signs.case, signs.cpu_share)
 
 
-def _kernels(signs: _Signs) -> _Weighed:
+def _types(signs: _Signs) -> _Weighed:
     case, model = signs.case, signs.case.server.model
-    backend, quant = case.footprint.backend, plain(model.quant or "") if model else ""
-    if backend == "Vulkan" and any(gpu.card.vendor == "nvidia" for gpu in case.gpus):
-        yield (
-            0.6,
-            Suspect("the Vulkan back end", "CUDA is faster on this card", "compare a CUDA build"),
-        )
-    elif case.gpus:
-        other = {
-            "Vulkan": "a ROCm or SYCL build",
-            "ROCm": "a Vulkan build",
-            "SYCL": "a Vulkan build",
-        }
-        check = f"compare {other.get(backend or '', 'another driver version')}"
-        why = (
-            "the GPU is busy, but does little"
-            if (signs.sm_percent or 0) >= BUSY_SM_PERCENT
-            else "some are slow for some models"
-        )
-        yield 0.5, Suspect(f"the {backend or 'GPU'} back end or its driver", why, check)
+    quant = plain(model.quant or "") if model else ""
     if quant.startswith(("IQ", "BF16", "F32", "TQ")):
         why = f"{quant} has no fast kernel on many devices"
         yield 0.6, Suspect("the model's quant", why, "compare Q4_K_M or Q8_0")
@@ -149,9 +159,10 @@ def _kernels(signs: _Signs) -> _Weighed:
     if case.gpus and {settings.cache_type_k, settings.cache_type_v} - {"f16", "bf16", "f32"}:
         why = f"it is {settings.cache_type_k}/{settings.cache_type_v}, and attention must unpack it"
         check = f"compare with {case.dialect.name('--cache-type-k')} f16 and the same for V"
-        yield 0.55, Suspect("the quantised KV cache", why, check)
+        weight = 0.7 if signs.attention_share >= DEEP_SHARE else 0.45
+        yield weight, Suspect("the quantised KV cache", why, check)
 
 
 _SOURCES: tuple[Callable[[_Signs], _Weighed], ...] = (
-    _hot_code, _cores, _host, _gpus, _build, _ram, _kernels,
+    _hot_code, _settings, _cores, _host, _gpus, _depth, _build, _ram, _types,
 )  # fmt: skip

@@ -138,7 +138,10 @@ class Setup:
         return replace(self, settings=settings, split=split_for(shape, placing))
 
     def _gpu_devices(self) -> tuple[GpuDevice, ...] | Missing:
-        gpus = self.gpus[:1] if self.settings.split_mode == "none" else self.gpus
+        gpus = self.gpus
+        if self.settings.split_mode == "none":
+            main = self.flags.get("--main-gpu")
+            gpus = tuple(gpu for place, gpu in enumerate(gpus) if str(place) == main) or gpus[:1]
         devices = []
         for gpu, share in zip(gpus, shares_of(gpus, self.settings.tensor_split), strict=True):
             device = gpu_device(gpu, self.host)

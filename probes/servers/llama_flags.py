@@ -29,7 +29,7 @@ _WITH_VALUE = """
 --ctx-checkpoints -ctxcp --swa-checkpoints CTX_CHECKPOINTS;
 --checkpoint-min-step -cms CHECKPOINT_MIN_SPACING_NT;
 --checkpoint-every-n-tokens -cpent CHECKPOINT_EVERY_NT;
---top-k TOP_K; --models-max MODELS_MAX; --n-predict -n --predict N_PREDICT;
+--lora; --lora-scaled; --top-k TOP_K; --models-max MODELS_MAX; --n-predict -n --predict N_PREDICT;
 --spec-type SPEC_TYPE; --model-draft -md --spec-draft-model MODEL_DRAFT SPEC_DRAFT_MODEL;
 --hf-repo-draft -hfd -hfrd --spec-draft-hf HFD_REPO SPEC_DRAFT_HF_REPO;
 --spec-draft-n-max --draft --draft-n --draft-max DRAFT_MAX SPEC_DRAFT_N_MAX;

@@ -10,6 +10,7 @@ from spilltop.diagnosis.rules import workload
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu.op_on_cpu import unseen_cache_type
+from spilltop.diagnosis.rules.gpu.vgpu_unlicensed import unseen_licence
 from spilltop.diagnosis.rules.gpu_meters import (
     COMPUTING_CPUS,
     idle_share,
@@ -19,7 +20,9 @@ from spilltop.diagnosis.rules.gpu_meters import (
     together,
 )
 from spilltop.diagnosis.rules.leads import Lead, Odds, suspecting
+from spilltop.diagnosis.rules.slow_settings import TOP_K, slow_settings
 from spilltop.diagnosis.text import size
+from spilltop.probes.readings.builds import build_has
 
 # Of the GPUs together. Healthy decode has sm above 60%, unless the model is tiny.
 BUSY_SM_PERCENT = 50
@@ -32,15 +35,9 @@ TINY_MODEL_SM_PERCENT = 25  # Even the smallest keeps the fastest GPU this busy.
 TOKEN_OVERHEAD_S = 0.002  # Launching kernels and choosing a token take up to this, at best.
 DEFAULT_UBATCH = 512
 
-_SERIALISING = {
-    "CUDA_LAUNCH_BLOCKING": "the CPU waits for each kernel before it launches the next",
-    "GGML_CUDA_DISABLE_GRAPHS": "every kernel of a token is launched on its own",
-}
-
 _Cause = tuple[Severity, str, tuple[Fix, ...]]
 """With no fixes, the cause is not known."""
 
-TOP_K = Fix("spares sorting the whole vocabulary, unless requests override it", {"--top-k": 40})
 FEWER_THREADS = Fix("is enough with every layer on the GPU", {"--threads": 1})
 
 
@@ -160,11 +157,9 @@ def _unexplained(case: Case) -> _Cause:
 
 
 def _leads(case: Case) -> Iterator[Lead]:
-    launch, cpus = case.server.launch, _cpus_used(case)
-    for name, effect in _SERIALISING.items():
-        if (launch.environment or {}).get(name, "0") != "0":
-            fix = Fix("lets the GPU run ahead", env={name: None})
-            yield Lead(Odds.SHOWN, f"{name} is set", effect, "sm rises without it", fix)
+    cpus, prefilling = _cpus_used(case), case.evidence.work.moments[-1].phase == "prefill"
+    shown = [*unseen_licence(case), *slow_settings(case, "prefill" if prefilling else "decode")]
+    yield from shown
     if case.footprint.placement is None:
         why, check = "nothing shows where the weights are", "the log's `offloaded N/M layers`"
         fix = Fix("look for layers left on the CPU, and make room for them")
@@ -176,17 +171,21 @@ def _leads(case: Case) -> Iterator[Lead]:
         yield Lead(Odds.COMMON, "the CPU computes what the GPU has no kernel for", why, check, fix)
         check = "it is no slower with one thread"
         yield Lead(Odds.COMMON, "spinning threads wait for each other", why, check, FEWER_THREADS)
-    if case.evidence.work.moments[-1].phase != "prefill":
-        top_k = launch.flags.get("--top-k", "")
-        unlimited = top_k == "0" or top_k.startswith("-")
+    old = build_has(case.server, "-fa on") is False
+    yield Lead(
+        Odds.COMMON if old else Odds.POSSIBLE,
+        "an old or unoptimised build",
+        "newer ones launch fewer kernels for a token, and launch them together",
+        "it is faster with a current official release",
+        Fix("use a current official release"),
+    )
+    if not prefilling and not any(lead.cause.startswith("sampling") for lead in shown):
         yield Lead(
-            Odds.SHOWN if unlimited else Odds.COMMON,
-            "sampling on the CPU" if unlimited else "sampling or a grammar on the CPU",
-            f"--top-k {top_k[:4]} sorts the whole vocabulary for each token"
-            if unlimited
-            else "top_k 0, DRY, a JSON schema or tools go over the whole vocabulary on one CPU",
+            Odds.COMMON,
+            "sampling or a grammar on the CPU",
+            "top_k 0, DRY, a JSON schema or tools go over the whole vocabulary on one CPU",
             "a request with top_k 40 and no schema or tools is faster",
-            TOP_K if unlimited else Fix("try top_k 40 in requests, and no grammar or JSON schema"),
+            Fix("try top_k 40 in requests, and no grammar or JSON schema"),
         )
     yield Lead(
         Odds.POSSIBLE,

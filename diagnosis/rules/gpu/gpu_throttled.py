@@ -27,12 +27,14 @@ AT_LIMIT_SHARE = 0.95
 NEAR_LIMIT_SHARE = 0.5  # A card that takes turns meets its cap in bursts. An idle one only says so.
 # Of the top clock, which a healthy card under load misses by 10 to 30%.
 HALVED_CLOCK_SHARE = 0.5
+LOW_CLOCK_SHARE = 0.6
 USUAL_CLOCK_SHARE = 0.87
 # Decode waits for memory, so a slower core costs only what it leaves the memory idle for.
 USUAL_MEM_PER_SM = 0.85
 FREE_CLOCK_LOSS = 0.24  # Beyond this, the core cannot keep any memory busy.
 CORE_BOUND_SHARE = 0.65  # Of the time, where nothing tells more: prefill too moves memory.
 STUCK_SM_PERCENT = 80  # Under a lighter load, low clocks are the card saving power.
+SLOWED_SM_PERCENT = 50
 # A dmon log has no top clocks and no limits. Small server cards run this slowly by design.
 HALVED_CLOCK_MHZ = 1000
 SMALL_CARD_W = 100
@@ -63,9 +65,10 @@ def judge(case: Case) -> Answer:
     if not cards:
         return CannotTell("the GPU's clocks, power and temperature are not reported")
     loaded = [card for card in cards if (sm := card.sm) is None or sm >= LOADED_SM_PERCENT]
-    held = [(_braked(card) or _hot(card) or _capped(card), card) for card in loaded]
+    held = [(_braked(card) or _hot(card) or _capped(case, card), card) for card in loaded]
     faults = [(fault, card) for fault, card in held if fault]
-    faults += _stuck(case, [card for fault, card in held if not fault])
+    # Clocks that a mere note does not account for.
+    faults += _stuck(case, [card for fault, card in held if not fault or fault.severity == "info"])
     if not faults:
         return CLEAR
     (severity, what, fixes), card = max(faults, key=lambda pair: SEVERITY_RANK[pair[0][0]])
@@ -133,7 +136,7 @@ def _hot(card: Meters) -> _Fault | None:
     return _Fault("warning", what, (COOLING,)) if hot else None
 
 
-def _capped(card: Meters) -> _Fault | None:
+def _capped(case: Case, card: Meters) -> _Fault | None:
     power = card.median(lambda gpu: gpu.power_w) or 0
     limit, default = card.readings[-1].power_limit_w, card.card.default_power_limit_w
     if not _lasts(card, "power-cap") and not (limit and power >= AT_LIMIT_SHARE * limit):
@@ -146,10 +149,12 @@ def _capped(card: Meters) -> _Fault | None:
         return _Fault("warning" if low else "info", what, (_restore_limit(card, default),))
     if not card.clock_under(HALVED_CLOCK_SHARE, HALVED_CLOCK_MHZ):
         return None  # at full load, every card meets its cap
+    what = "loses half its clock to its power limit"
+    if card.in_laptop:  # Its driver seldom tells the limit, which a battery lowers.
+        return _Fault("warning" if case.speed.gap_share else "info", what, (MAINS,))
     maybe_lowered = default is None and power > SMALL_CARD_W
     fix = Fix("see `nvidia-smi -q -d POWER` for a higher limit, and set it with `-pl`")
     fixes = (fix,) if card.card.vendor == "nvidia" else (Fix("raise the limit, if it allows"),)
-    what = "loses half its clock to its power limit"
     return _Fault("warning" if maybe_lowered else "info", what, fixes)
 
 
@@ -163,13 +168,19 @@ def _restore_limit(card: Meters, watts: float) -> Fix:
 
 
 def _stuck(case: Case, cards: list[Meters]) -> list[tuple[_Fault, Meters]]:
+    """A light load lowers the clocks too, so that takes a decode that is seen to be slow."""
     # An APU's load can read 100% for ever, whatever it does.
-    slow = [
-        c for c in cards if c.at_idle_clocks and not (c.card.unified and c.card.vendor == "amd")
-    ]
-    if (load_of(case, slow).sm or 0) < STUCK_SM_PERCENT:
-        return []
-    return [(_Fault("critical", "is busy, yet stays at idle clocks", _unlock(c)), c) for c in slow]
+    cards = [card for card in cards if not (card.card.unified and card.card.vendor == "amd")]
+    slowed = bool(case.speed.gap_share)
+    idle = [card for card in cards if card.at_idle_clocks]
+    if (load_of(case, idle).sm or 0) >= (SLOWED_SM_PERCENT if slowed else STUCK_SM_PERCENT):
+        what = "is busy, yet stays at idle clocks"
+        return [(_Fault("critical", what, _unlock(card)), card) for card in idle]
+    low = [c for c in cards if c.clock_under(LOW_CLOCK_SHARE, 0) and not _lasts(c, "power-cap")]
+    if slowed and (load_of(case, low).sm or 0) >= STUCK_SM_PERCENT:
+        what = "is busy, yet stays far under its top clock"
+        return [(_Fault("warning", what, _unlock(card)), card) for card in low]
+    return []
 
 
 def _unlock(card: Meters) -> tuple[Fix, ...]:
@@ -184,7 +195,8 @@ def _unlock(card: Meters) -> tuple[Fix, ...]:
     if card.card.vendor != "nvidia":
         return (power,)
     command = f"sudo nvidia-smi -i {card.card.index}"
-    return (Fix("unlock them:", command=f"{command} -rgc && {command} -rmc"), power)
+    unlock = Fix("unlock them:", command=f"{command} -rgc && {command} -rmc")
+    return (power, unlock) if card.in_laptop or card.card.unified else (unlock, power)
 
 
 def _describe(card: Meters) -> str:

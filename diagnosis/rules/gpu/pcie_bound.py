@@ -109,7 +109,14 @@ def _advice(case: Case) -> tuple[Severity, tuple[Fix, ...]]:
     fixes = [larger] if larger else []
     if tokens is None:
         fixes.append(Fix("helps if prompts are short", env=CPU_FOR_SHORT_PROMPTS))
-    return "warning" if larger and ubatch < LARGE_UBATCH else "info", (*fixes, SMALLER)
+    may_help = ubatch < RAISED_UBATCH or not _is_in_first_batch(case)
+    return "warning" if larger and ubatch < LARGE_UBATCH and may_help else "info", (*fixes, SMALLER)
+
+
+def _is_in_first_batch(case: Case) -> bool:
+    """Then the prompt may yet prove to need no second one."""
+    done = case.requests[-1].prefilled_tokens if case.requests else None
+    return done is not None and done < case.footprint.settings.ubatch
 
 
 def _larger_batch(case: Case) -> Fix | None:

@@ -5,9 +5,11 @@ from dataclasses import replace
 from spilltop.diagnosis.advice import memory as advice
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.advice.gpus import showing
+from spilltop.diagnosis.cards.memory import card_memory
 from spilltop.diagnosis.memory.search import all_on_gpu, fits, is_whole
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.cost import WARNING_SHARE
 from spilltop.diagnosis.text import plain, size
 from spilltop.probes.readings.gpu import Card
 
@@ -32,17 +34,27 @@ def judge(case: Case) -> Answer:
     ]
     if not roomy or not is_whole(split, now):
         return CLEAR
-    fastest = max(roomy, key=lambda place: cards[place].bandwidth_bytes_per_s or 0)
+    fastest = max(roomy, key=lambda place: card_memory(cards[place]).bytes_per_s or 0)
+    fixes = _fixes(case, cards, fastest)
+    before, after = case.speed.budget, case.speed.budget_after(_on_one(fastest))
+    unlike = len({card.name for card in cards}) > 1
+    lost = max(1 - after.seconds / before.seconds, 0) if unlike and before and after else None
+    slower = "; the slower sets the pace" if lost and lost >= WARNING_SHARE else ""
     return Firing(
-        "info",
-        f"Split over {len(cards)} GPUs, but its {size(vram.total_bytes)} fits on one",
+        "warning" if slower else "info",
+        f"Split over {len(cards)} GPUs, but its {size(vram.total_bytes)} fits on one{slower}",
         (
             advice.describe_usage("in VRAM", vram),
             *map(advice.describe_vram, case.gpus),
             "with layers split, the GPUs take turns, and each token crosses between them",
         ),
-        _fixes(case, cards, fastest),
+        fixes,
+        lost,
     )
+
+
+def _on_one(place: int) -> Fix:
+    return Fix(flags={"--split-mode": "none", "--main-gpu": place})
 
 
 def _fixes(case: Case, cards: list[Card], place: int) -> tuple[Fix, ...]:
@@ -52,7 +64,7 @@ def _fixes(case: Case, cards: list[Card], place: int) -> tuple[Fix, ...]:
         text += " (--list-devices confirms its number)"
     card = cards[place]
     return (
-        case.dialect.keep_on_one_gpu(Fix(text, {"--split-mode": "none", "--main-gpu": place})),
+        case.dialect.keep_on_one_gpu(replace(_on_one(place), text=text)),
         Fix(step=f"show the server only GPU {card.index}", env=showing(case, [card])),
     )
 

@@ -13,6 +13,7 @@ MEM_PER_SM = 0.8
 # The default is enough for a dense model. Each expert sees only its share of a batch.
 DENSE_UBATCH = 512
 EXPERT_UBATCH = 2048
+TINY_UBATCH = 64  # No GPU is at its best with so few, whatever its meters say.
 BUSY_SM_PERCENT = 80
 
 
@@ -23,11 +24,12 @@ def judge(case: Case) -> Answer:
         return CannotTell("too little prefill seen, or only the GPU's meters show the phase")
     cards = meters_of(case, case.evidence.prefill)
     sm, mem = load_of(case, cards)
-    if sm is None or mem is None:
-        return CannotTell("this GPU does not report how busy its VRAM is")
     settings, tokens = case.footprint.settings, longest_prefill(case)
-    if mem < max(BUSY_MEM_PERCENT, MEM_PER_SM * sm) or settings.ubatch >= EXPERT_UBATCH:
-        return CLEAR
+    if settings.ubatch > TINY_UBATCH or (tokens or 0) < DENSE_UBATCH:
+        if sm is None or mem is None:
+            return CannotTell("this GPU does not report how busy its VRAM is")
+        if mem < max(BUSY_MEM_PERCENT, MEM_PER_SM * sm) or settings.ubatch >= EXPERT_UBATCH:
+            return CLEAR
     if tokens is not None and tokens <= settings.ubatch:
         return CLEAR  # the prompt is what is small
     too_small = settings.ubatch < DENSE_UBATCH
@@ -38,7 +40,7 @@ def judge(case: Case) -> Answer:
         larger = Fix(effect, {"--ubatch-size": ubatch, "--batch-size": max(settings.batch, ubatch)})
     fixes = [larger] if larger else []
     return Firing(
-        "warning" if larger and (too_small or sm < BUSY_SM_PERCENT) else "info",
+        "warning" if larger and (too_small or (sm or 0) < BUSY_SM_PERCENT) else "info",
         "Prefill is bound by VRAM bandwidth: its batches are too small",
         (*map(str, cards), f"the weights are read again every {settings.ubatch} tokens"),
         (*fixes, Fix("a shorter context leaves VRAM for a larger batch")),

@@ -3,5 +3,6 @@
 MODULES = (
     "deep_context",
     "slower_than_expected",
+    "slow_prefill",
     "layer_split",
 )

@@ -304,7 +304,8 @@ def test_a_3090_capped_at_230_w_is_told_the_command():
     ],
 )
 def test_gpu_throttled_thresholds(sm, fields, expected):
-    assert severity(whole(), "gpu-throttled", "decode", meters(sm, 70, **fields)) == expected
+    readings, speed = meters(sm, 70, **fields), 20 if expected else 125
+    assert severity(whole(), "gpu-throttled", "decode", readings, tokens_per_s=speed) == expected
 
 
 def test_a_reason_that_only_flashes_up_is_ignored():

@@ -66,7 +66,7 @@ TRIALS = {
         on(b.QWEN3_32B, "-sm tensor", (24, 24)), "decode", meters(92, 60, 900, 900), None,
         "memory bandwidth", at(60)),
     "a row split that waits on itself": Trial(
-        ROWS, "decode", meters(40, 20, 300, 300, link=X4), None, "", at(8)),
+        ROWS, "decode", meters(40, 20, 300, 300, link=X4), None, "", at(14)),
     "a row split in prefill on x4 risers": Trial(
         ROWS, "prefill", meters(45, 6, 2400, 2200, link=X4), "pcie-link", "-sm layer"),
     "eight GPUs take turns": Trial(on(b.LLAMA_70B, "", (12,) * 8), "decode", meters(12, 9)),
