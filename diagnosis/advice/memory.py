@@ -160,7 +160,10 @@ def describe_context(settings: Settings, kv_bytes: int) -> str:
 
 def describe_vram(gpu: Gpu) -> str:
     used, total = gpu.vram_used_bytes, gpu.vram_total_bytes
-    fill = "VRAM unreadable" if used is None or not total else f"{size(used)} of {size(total)} used"
+    if total:
+        fill = f"{size(total)} of VRAM" if used is None else f"{size(used)} of {size(total)} used"
+    else:
+        fill = "VRAM unreadable"
     return f"GPU {gpu.card.index} ({plain(gpu.card.name)}): {fill}"
 
 

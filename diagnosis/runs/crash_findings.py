@@ -79,6 +79,14 @@ class Departure:
             return not all(request.finished for request in last_words)
         return self.frame.phase in WORKING or any(not r.finished for r in self.frame.requests[-1:])
 
+    @property
+    def was_loading(self) -> bool:
+        """A saved log has no phases, but may hold a load and nothing after it."""
+        log, flags = self.server.log, self.server.launch.flags
+        only_a_load = log and log.saved and "--model" in flags and not self.frame.requests
+        failed = self.ending and self.ending.kind == "load-failed"
+        return bool(self.frame.phase == "loading" or failed or only_a_load)
+
     def _endings(self) -> list[Ending]:
         logs = (self.exit.log if self.exit else None, self.server.log)
         return [log.ending for log in logs if log and log.ending]
@@ -115,9 +123,7 @@ def crashed(departures: Sequence[Departure]) -> Finding:
     launch, ending = last.server.launch, last.ending
     kind = ending.kind if ending else _KINDS.get(last.signal or "")
     verb = "crashed" if last.proven else "was killed" if last.signal else "ended"
-    when = "in a request" if last.was_working else "at rest"
-    when = "while loading" if last.frame.phase == "loading" else when
-    title = f"{launch.program or 'The server'} {verb} {when}"
+    title = f"{launch.program or 'The server'} {verb}{_when(last)}"
     if len(departures) > 1:
         title += f", {_how_often(departures)}"
     dialect = dialect_of(last.server, last.frame.slots or 1)
@@ -135,6 +141,15 @@ def crashed(departures: Sequence[Departure]) -> Finding:
         raised_time=last.time,
         suspects=() if last.proven else _suspects(last),
     )
+
+
+def _when(last: Departure) -> str:
+    if last.was_loading:
+        return " while loading"
+    if last.was_working:
+        return " in a request"
+    # A paste may have lost the request's first lines, and Ollama logs one only as it ends.
+    return "" if last.server.log and last.server.log.saved else " at rest"
 
 
 def _how_often(departures: Sequence[Departure]) -> str:
@@ -177,7 +192,7 @@ def _fixes(last: Departure, kind: str | None, dialect: Dialect) -> tuple[Fix, ..
             half = {"--ctx-size": (settings.context_tokens or 0) // 2}
             shorter = Fix("leaves more memory free", half) if settings.context_tokens else None
             shorter = shorter or Fix("use a smaller context")
-            if last.frame.phase == "loading":
+            if last.was_loading:
                 return shorter, Fix("put fewer layers on the GPU")
             return Fix("needs less memory to work in", smaller), shorter
         case "device-lost" | "gpu-error":

@@ -37,6 +37,7 @@ def _row(request: Request) -> str:
     def cell(value: float | None, digits: int = 0) -> str:
         return "-" if value is None else f"{value:.{digits}f}"
 
+    outcome = request.outcome if request.finished else "unfinished"
     return _ROW.format(
         time.strftime("%H:%M:%S", time.localtime(request.start_time)),
         cell(request.task),
@@ -46,5 +47,5 @@ def _row(request: Request) -> str:
         cell(request.decoded_tokens),
         cell(request.decode_tokens_per_s, 1),
         cell(request.duration_s, 1),
-        plain(": ".join(filter(None, (request.outcome, request.error)))),
+        plain(": ".join(filter(None, (outcome, request.error)))),
     )

@@ -9,6 +9,7 @@ from spilltop.diagnosis.frame import Frame, ServerFrame
 from spilltop.diagnosis.frame.comparison import Comparison
 from spilltop.diagnosis.frame.finding import SEVERITY_RANK, Finding, Verdict
 from spilltop.diagnosis.rules.runner import ranked
+from spilltop.diagnosis.runs.crash_findings import LABELS as CRASHES
 from spilltop.diagnosis.speed.words import describe_parts, describe_range
 from spilltop.diagnosis.text import plain, setting, size, speed
 from spilltop.output import lines
@@ -34,7 +35,9 @@ def sum_up(frames: Iterable[Frame]) -> Frame | None:
         for finding in last.findings:
             server = last.server_of(finding)
             key = finding.id, server.id if server else None
-            seen[key] = _graver(seen.get(key), finding, server, (server or last).verdict)
+            # A crash leads the Frame, but is not in its server's own verdict.
+            verdict = last.verdict if finding.id in CRASHES else (server or last).verdict
+            seen[key] = _graver(seen.get(key), finding, server, verdict)
     last = last_with_server or last
     if last is None:
         return None
@@ -69,12 +72,19 @@ def _as_of_now(seen: _Seen, servers: dict[str, ServerFrame]) -> _Seen | None:
     then, now = seen.server, servers[seen.server.id]
     if now.pid != then.pid and (now.verdict.level != "waiting" or _is_set_up_anew(then, now)):
         return None
+    if now.pid is None and seen.finding.id not in CRASHES and _has_other_values(then, now):
+        return None  # a saved log has no pids, and tells a run's flags only in part
     return _Seen(replace(seen.finding, pid=now.pid), now, seen.verdict)
 
 
 def _is_set_up_anew(then: ServerFrame, now: ServerFrame) -> bool:
     other_flags = then.flags | {"--port": ""} != now.flags | {"--port": ""}
     return other_flags or bool(now.comparison and now.comparison.changed_flags)
+
+
+def _has_other_values(then: ServerFrame, now: ServerFrame) -> bool:
+    shared = (then.flags.keys() & now.flags.keys()) - {"--port"}
+    return any(then.flags[name] != now.flags[name] for name in shared)
 
 
 def has_warning(frame: Frame) -> bool:

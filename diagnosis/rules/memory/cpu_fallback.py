@@ -59,6 +59,8 @@ def judge(case: Case) -> Answer:
         evidence = (cause.proof, *_evidence(case))
         return Firing(severity, f"{_TITLE}: {cause.words}", evidence, (cause.fix,))
     failed = {"gpu-init-failed", "no-gpu-found"}.intersection(case.server.load.notices)
+    if case.traits.has_daemon and failed == {"no-gpu-found"} and not (survey.gpus or case.host):
+        severity = "info"  # It says the same on a machine that has none.
     seen = "the log says that no GPU started" if failed else "it has no GPU in use"
     title = f"{_TITLE}, beside an unused GPU" if survey.gpus else f"{_TITLE}: no GPU started"
     firing = Firing(severity, title, (seen, *_evidence(case)), case.dialect.find_gpu())
@@ -139,7 +141,9 @@ def _in_settings(case: Case) -> Cause | None:
 
 
 def _is_listed(case: Case) -> bool:
-    return any(holding.process for holding in case.footprint.holdings)
+    log = case.server.log
+    in_log = log is not None and log.saved and bool(log.load.devices)
+    return in_log or any(holding.process for holding in case.footprint.holdings)
 
 
 def _evidence(case: Case) -> list[str]:

@@ -64,7 +64,10 @@ def judge(case: Case) -> Answer:
     if not footprint.gpu_in_use:
         return CannotTell("only the flags say that a GPU is in use")
     planner = Planner.of(case)
-    cause = _cause(planner) if planner else _cause_unmeasured(case)
+    if _has_unseen_override(case, placement):
+        cause = _cause_overridden(case, planner)
+    else:
+        cause = _cause(planner) if planner else _cause_unmeasured(case)
     return Firing(
         cause.severity,
         f"{_what(case, placement)} on the CPU: {cause.words}",
@@ -236,6 +239,22 @@ def _smaller_model(planner: Planner) -> Fix:
     if quant and shape.elements and quant != shape.model.quant:
         return Fix(f"a quant of up to {size(file_bytes)}, such as {quant}, {fit}")
     return Fix(f"a model of up to {size(file_bytes)} {fit}")
+
+
+def _has_unseen_override(case: Case, placement: Placement) -> bool:
+    """A saved log may lack the command. With every layer asked for, no other cause is left."""
+    asked, total = case.footprint.settings.gpu_layers, placement.total_layers
+    saved = case.server.log is not None and case.server.log.saved
+    by_hand = saved and case.traits.takes_llama_flags and asked and total and asked >= total
+    return bool(by_hand and placement.cpu_weight_bytes and not _flag_to_blame(case))
+
+
+def _cause_overridden(case: Case, planner: Planner | None) -> _Cause:
+    name = case.dialect.name
+    words = f"set by {name('--override-tensor')} or {name('--n-cpu-moe')}"
+    if planner and planner.is_whole(planner.best()):
+        return _Cause(words, (Fix("remove that flag, since every layer fits"),))
+    return _Cause(words, (Fix("move fewer tensors to the CPU, as far as the VRAM allows"),), "info")
 
 
 def _cause_unmeasured(case: Case) -> _Cause:
