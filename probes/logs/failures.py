@@ -33,23 +33,26 @@ _FATAL = (
 )
 _UNIT_DIED = r"\S+\.service: Main process exited, code=\w+, status="
 _SOURCE_LINE = r"(?:\S*/)?([\w.-]{1,60}\.(?:c|cpp|cu|cuh|h|hpp|m):\d{1,6}): "
+_FISH = r"fish: Job .* terminated by signal SIG"
 _SHELL = r"(?:[^\"']{0,200}\d )?"  # a script's or a job's number
 # The most telling comes first, and is not replaced by what the abort prints after it.
 _ENDINGS: dict[EndingKind, str] = {
     "out-of-memory": rf"{_FATAL}.*(?:{_NO_MEMORY})",
     "device-lost": rf"{_FATAL}.*(?:{_DEVICE_LOST})",
     "load-failed": r"(?:main: )?exiting due to model loading error|Load (?:Text )?Model OK: False"
-    r"|ERR \[ *load_model\] unable to load model"
+    r"|ERR \[ *load_model\] unable to load model|\w+: failed to allocate compute (?:\w+ )?buffers"
+    r"|(?:common_init_\w+|llama_init_from_gpt_params): (?:error: )?failed to "
+    r"(?:load model|create context)"
     rf"|{_RUNNER_DIED}.*(?:error loading|unable to (?:load|allocate))",
     "clean": r"(?:\S+ )?cleaning up before exit|(?:\^C)*Received second interrupt",
     "gpu-error": r"(?:CUDA|ROCm|MUSA|SYCL) error",
     "assertion": r"(?:\S+:\d+: )?GGML_ASSERT\b",
     "illegal-instruction": rf"{_SHELL}Illegal instruction|SIGILL: |{_UNIT_DIED}4/"
     rf"|{_RUNNER_DIED}.*illegal instruction",
-    "segfault": rf"{_SHELL}Segmentation fault|SIGSEGV: |{_UNIT_DIED}11/"
+    "segfault": rf"{_SHELL}Segmentation fault|SIGSEGV: |{_UNIT_DIED}11/|{_FISH}SEGV"
     rf"|(?:{_RUNNER_DIED}|zsh: ).*segmentation fault",
     "abort": rf"{_SHELL}Aborted\b|SIGABRT: |terminate called |\S+:\d+: fatal error"
-    rf"|{_UNIT_DIED}6/|{_RUNNER_DIED}.*(?:signal: abort|exit status)",
+    rf"|{_FISH}ABRT|{_UNIT_DIED}6/|{_RUNNER_DIED}.*(?:signal: abort|exit status)",
     "killed": rf"{_SHELL}Killed(?:$|  )|{_UNIT_DIED}9/|\S+\.service: Failed with result 'oom-kill'",
 }
 _KINDS = list(_ENDINGS)

@@ -1,6 +1,7 @@
 """Takes off all that loggers, journals and containers put around a log message."""
 
 import re
+from contextlib import suppress
 
 import msgspec
 
@@ -25,7 +26,8 @@ _STAMPED = re.compile(
     r"""
     (?:\d+\.\d\d\.\d{3}\.\d{3}\ )?(?:[DIWE]\ +)?
     (?:(?:srv|cmn)\ +\S+:\ )?
-    (?:time=\S+\ level=\w+\ source=\S+\ )?      # Ollama
+    (?:(?:time=\S+\ )?level=\w+\ source=\S+\ )?   # Ollama
+    (?:INFO\ \[\ *print_timings\]\ (?!.*id_task=))?  # a keyed line that has lost its end
     (?:llama\.cpp\ abort:\d+:\ )?               # LM Studio
     """,
     re.VERBOSE,
@@ -54,7 +56,7 @@ def unwrap(line: str) -> tuple[int | None, list[str]]:
     line = line.rstrip("\r").rpartition("\r")[2]  # what a line that is redrawn ends up as
     if len(line) > LONGEST_LINE:
         return None, []
-    line = _COLOUR.sub("", line)
+    line = _COLOUR.sub("", line).replace("\xa0", " ")  # as a web page keeps a run of spaces
     relayed = _RELAYED.match(line)
     assert relayed  # every part is optional
     port, line = int(relayed["port"]) if relayed["port"] else None, line[relayed.end() :]
@@ -70,6 +72,20 @@ def unwrap(line: str) -> tuple[int | None, list[str]]:
         keys = " ".join(f"{key}={value}" for key, value in _JSON_NUMBER.findall(line))
         return port, [f"INFO [{record.function}] {record.msg} | {keys}"]
     return port, list(map(_message, record.msg.splitlines()))
+
+
+def payload(line: str) -> str:
+    """Without colours or a JSON envelope, but with any prefix."""
+    if line.startswith('{"'):
+        with suppress(ValueError, RecursionError):
+            record = msgspec.json.decode(line, type=_JsonLine)
+            line = (record.log or record.journal).rstrip("\n") + "\n"
+    return _COLOUR.sub("", line)
+
+
+def is_known_wrapping(prefix: str) -> bool:
+    """Whether `unwrap` takes all of it off."""
+    return unwrap(f"{prefix}message")[1] == ["message"]
 
 
 def _message(text: str) -> str:

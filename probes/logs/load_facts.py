@@ -30,7 +30,8 @@ _NOTICES: dict[Notice, re.Pattern[str]] = {
     "no-gpu-found": re.compile(r"warning: no usable GPU found"),
     "gpu-init-failed": re.compile(
         r"ggml_cuda_init: failed to initialize"
-        r'|msg="(Unable to load cudart library|cuda driver library failed to get device context)'
+        r'|msg="(Unable to load cudart library|cuda driver library failed to get device context'
+        r"|[Uu]nable to load cuda driver|failure during GPU discovery|no compatible GPUs were)"
     ),
     "driver-too-old": re.compile(r"(ggml_cuda_init|CUDA error): .*driver version is insufficient"),
     "no-kernel-image": re.compile(
@@ -129,6 +130,12 @@ class LoadFacts:
     def notice(self, notice: Notice) -> None:
         if notice not in self._load.notices:
             self._load = replace(self._load, notices=(*self._load.notices, notice))
+
+    def withdraw(self, notice: Notice) -> bool:
+        """Whether it had been given."""
+        given = self._load.notices
+        self._load = replace(self._load, notices=tuple(each for each in given if each != notice))
+        return notice in given
 
     def _add_for_main_model(self, message: str) -> None:
         if _TENSORS_LOAD.match(message):

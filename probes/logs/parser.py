@@ -7,7 +7,7 @@ from spilltop.probes.logs.failures import EndingFacts
 from spilltop.probes.logs.lines import unwrap
 from spilltop.probes.logs.load_facts import LoadFacts
 from spilltop.probes.logs.request_facts import RequestFacts
-from spilltop.probes.readings.log import Ending, Load, LoggedRequest
+from spilltop.probes.readings.log import Ending, Load, LoggedRequest, Notice
 
 # The first or last words of a run, and a shell's echo of the command that starts one.
 _BETWEEN_RUNS = re.compile(
@@ -49,7 +49,7 @@ class LogParser:
         """Another server writes here too, and request lines do not say whose they are."""
         self._behind_router = False
         self._under_ollama = False
-        self._ollama_lacks_gpu = False
+        self._why_ollama_lacks_gpu: tuple[Notice, ...] = ()
         self._ollama_dropped_igpu = False
 
     def feed(self, text: str) -> None:
@@ -79,6 +79,13 @@ class LogParser:
         self._run, self._requests, self._ending = LoadFacts(), RequestFacts(), EndingFacts()
         self._foreign = self._served = self._shared = False
 
+    def notice_daemons_devices(self) -> None:
+        """Ollama looks for GPUs as it starts, and what it found holds for each run."""
+        for notice in self._why_ollama_lacks_gpu:
+            self._run.notice(notice)
+        if self._ollama_dropped_igpu:
+            self._run.notice("igpu-dropped")
+
     def load(self) -> Load:
         run = self._our_run if self._foreign else self._run
         return run.load() if run else Load()
@@ -98,14 +105,13 @@ class LogParser:
             self.begin_run()
             self._requests = RequestFacts(runner_is_silent="llama-server --" not in message)
             self._name_port(int(found[1]))
-            if self._ollama_lacks_gpu:
-                self._run.notice("no-gpu-found")
-            if self._ollama_dropped_igpu:
-                self._run.notice("igpu-dropped")
+            self.notice_daemons_devices()
         elif message.startswith((_OLLAMA_DROPS_DEVICE, _OLLAMA_STARTS)):
             self._ollama_dropped_igpu = message.startswith(_OLLAMA_DROPS_DEVICE)
         elif found := _OLLAMA_FINDS_DEVICE.match(message):
-            self._ollama_lacks_gpu = found[1] == "cpu"
+            failed = self._run.withdraw("gpu-init-failed")  # it tries several libraries
+            why: tuple[Notice, ...] = ("gpu-init-failed",) if failed else ()
+            self._why_ollama_lacks_gpu = (*why, "no-gpu-found") if found[1] == "cpu" else ()
         elif _OLLAMA_HAS_SEVERAL.match(message):
             self._shared = self._on_run_end is None
         elif self._under_ollama:
@@ -114,10 +120,12 @@ class LogParser:
             self._served, self._ending = True, EndingFacts()
             self._name_port(int(found[1]))
         elif _BETWEEN_RUNS.match(message):
-            ending = self._ending
+            ending, is_farewell = self._ending, "cleaning up" in message
+            if is_farewell and self._on_run_end:
+                return  # why a load failed is said after it
             if self._served or self._run.has_weights or ending.ending:
                 self.begin_run()
-            if "cleaning up" in message:
+            if is_farewell:
                 self._ending = ending
 
     def _name_port(self, port: int) -> None:

@@ -9,7 +9,7 @@ from spilltop.probes.readings.log import LoggedError, LoggedRequest
 
 # LM Studio's own engine, llama-cpp-python and llama-cli print these; so does a paste cut short.
 _TIMING = re.compile(
-    r"(?P<library>\w+_(?:print|timings): +)?(?P<prompt>prompt )?eval time += +"
+    r"(?P<library>\w+_(?:print|timings): +)?(?:(?P<prompt>prompt )|generation )?eval time += +"
     rf"(?P<ms>{DECIMAL}) ms / +(?P<tokens>\d{{1,9}}) (?:tokens|runs)"
 )
 _PROMPT = re.compile(rf"Total prompt tokens: {COUNT}")
@@ -70,7 +70,8 @@ def _updated(request: LoggedRequest, message: str) -> LoggedRequest | None:
 def _timed(request: LoggedRequest, found: re.Match[str]) -> LoggedRequest:
     seconds, tokens = to_float(found["ms"]) / 1000, int(found["tokens"])
     if not found["prompt"]:
-        tokens += bool(found["library"])  # it counts steps, and the prefill made the first token
+        if found["library"]:  # it counts steps, never under one; the prefill made the first token
+            tokens = tokens + 1 if seconds else 0
         return replace(request, decoded_tokens=tokens, decode_s=seconds, finished=True)
     prompt, cached = request.prompt_tokens, request.cached_tokens
     return replace(

@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from spilltop.probes.logs.lines import unwrap
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.saved import query_gpu
 from spilltop.probes.saved.dmon import dmon_samples, table
 from spilltop.probes.saved.log import log_samples
+from spilltop.probes.saved.prefix import unwrapping_like
 from spilltop.probes.saved.recording import is_recording, read_recording
 from spilltop.probes.saved.text import Progress, SavedFileError, Text, open_text
 
@@ -17,6 +19,7 @@ _NOT_ACCEPTED = (
     "`nvidia-smi dmon` or `nvidia-smi --query-gpu` with its header"
 )
 _SERVER_LINE = re.compile(r"\| task -?\d+ \||buffer size =|eval time +=| id_task=|CtxLimit:")
+_Reader = Callable[[Text], Iterator[Sample]]
 
 
 def read_saved(
@@ -34,13 +37,20 @@ def read_saved(
         yield from samples
 
 
-def _reader_for(text: Text) -> Callable[[Text], Iterator[Sample]]:
+def _reader_for(text: Text) -> _Reader:
     """A report may hold several kinds. The first counts."""
     for line in text.opening():
         if _SERVER_LINE.search(line):
             break
-        if query_gpu.is_header(line):
-            return query_gpu.query_gpu_samples
-        if table.is_header(line):
-            return dmon_samples
+        if reader := _table_reader(line):
+            return reader
+        if reader := _table_reader("".join(unwrap(line.rstrip("\n"))[1])):
+            text.unwrap = unwrapping_like(line)
+            return reader
     return log_samples
+
+
+def _table_reader(header: str) -> _Reader | None:
+    if query_gpu.is_header(header):
+        return query_gpu.query_gpu_samples
+    return dmon_samples if table.is_header(header) else None

@@ -98,7 +98,7 @@ class _Table:
 
 def query_gpu_samples(text: Text) -> Iterator[Sample]:
     def gpu_in(line: str) -> Gpu | None:
-        row = table.row(line)
+        row = table.row(text.unwrap(line))
         return _gpu(row, int(number(row.get("index", "")) or 0)) if row else None
 
     table = _Table()

@@ -66,6 +66,8 @@ class Text:
         self._reported = 0
         self._opening: list[str] = []
         self.skipped = False
+        self.unwrap: Callable[[str], str] = str
+        """Takes off what stands around each line."""
 
     @property
     def note(self) -> str:
@@ -86,13 +88,13 @@ class Text:
         position, continued = 0, False
         for line in chain(self._opening, iter(lambda: self._file.readline(LONGEST_LINE), "")):
             if not continued:
-                yield line
+                yield self.unwrap(line)
             position, continued = position + len(line), not line.endswith("\n")
             self._report(position)
             if position > head and not (continued or self._full) and position >= self._opened:
                 break
         for block in self._selected(selection, position):
-            yield from (line[:LONGEST_LINE] for line in io.StringIO(block))
+            yield from (self.unwrap(line[:LONGEST_LINE]) for line in io.StringIO(block))
 
     def _report(self, position: int) -> None:
         if self._on_progress and position - self._reported > _REPORT_EVERY:

@@ -26,7 +26,7 @@ def read_dmon(path: Path) -> Iterator[Sample]:
 
 def dmon_samples(text: Text) -> Iterator[Sample]:
     def gpu_in(line: str) -> Gpu | None:
-        row = table.row(line)
+        row = table.row(text.unwrap(line))
         return _gpu(row) if row else None
 
     table: Table = Table(text.lines(selection_by_meters(gpu_in)))

@@ -12,6 +12,7 @@ from spilltop.probes.readings.sample import Sample, Server
 from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.saved.log.clock import Clock
 from spilltop.probes.saved.log.server import SavedServer
+from spilltop.probes.saved.prefix import Prefix
 from spilltop.probes.saved.text import SKIPPED, Selection, Text
 
 SETTLING_SAMPLES = 3
@@ -70,6 +71,7 @@ class _Reader:
         self._shown: dict[SavedServer, Server] = {}
         self._clocks: dict[SavedServer, Clock] = {}
         self._asked_at: dict[SavedServer, float] = {}
+        self._prefix = Prefix()
         self._dated_line = ""
         self._line = ""
         self._now = 0.0
@@ -82,6 +84,7 @@ class _Reader:
             if self._ready:
                 yield from self._take()
         for server in self._servers.values():
+            server.end_log()
             self._end_run(server, leaves=False)
         yield from self._take()
 
@@ -94,7 +97,7 @@ class _Reader:
             for server in self._servers.values():
                 server.forget_running()
             return
-        port, messages = unwrap(line)
+        port, messages = unwrap(self._prefix.removed_from(line))
         if not any(messages):
             self._dated_line = line or self._dated_line
             return
@@ -132,16 +135,14 @@ class _Reader:
         self._show(server, ended_at, [*server.take_amended(), request])
 
     def _end_run(self, server: SavedServer, *, leaves: bool = True) -> None:
-        if server.is_worth_showing:
+        is_all_there_is = not leaves and not self._now and server.has_begun
+        if server.is_worth_showing or is_all_there_is:
             for request in server.take_rest():
                 self._show_request(server, request)
             if server not in self._shown:
                 self._now = max(self._time(server, 1), self._now)
-            for _ in range(SETTLING_SAMPLES):
-                self._show(server, self._now + 1, server.take_amended(), last=True)
-            if server.has_died:
-                del self._shown[server]
-                self._add_sample(server, self._now + 1, tuple(self._shown.values()), GpuSurvey())
+            for left in reversed(range(SETTLING_SAMPLES)):
+                self._show(server, self._now + 1, server.take_amended(), last=not left)
         if leaves:
             self._shown.pop(server, None)
         self._clocks[server].forget_uptime()
@@ -160,12 +161,8 @@ class _Reader:
         reading = server.reading(at, tuple(requests), last=last)
         servers = tuple((self._shown | {server: reading}).values())
         self._shown[server] = server.reading(at, (), last=last)
-        self._add_sample(server, at, servers, _survey(reading.load.devices))
-
-    def _add_sample(
-        self, about: SavedServer, at: float, servers: tuple[Server, ...], survey: GpuSurvey
-    ) -> None:
-        self._now, wall_time = at, max(self._clocks[about].wall_time(at), 0)
+        self._now, wall_time = at, max(self._clocks[server].wall_time(at), 0)
+        survey = _survey(reading.load.devices)
         source = SourceStatus("saved log", "ok", self._text.note)
         self._ready.append(Sample(at, wall_time, None, survey, servers, (source,)))
 

@@ -3,7 +3,7 @@
 import re
 from datetime import datetime
 
-from spilltop.probes.logs.lines import clock_s
+from spilltop.probes.logs.lines import clock_s, payload
 from spilltop.probes.saved.text import UNDATED
 
 _DAY_S = 86400
@@ -35,7 +35,8 @@ class Clock:
 
         LM Studio dates only the first of several lines, which is then `dated_line`.
         """
-        uptime_s, stamp = clock_s(line), _stamp(line) or _stamp(dated_line)
+        uptime_s = clock_s(line)
+        stamp = _stamp(payload(line)) or _stamp(line) or _stamp(dated_line)
         step_s = unstamped_s
         if uptime_s is not None and self._uptime_s is not None and uptime_s >= self._uptime_s:
             step_s = uptime_s - self._uptime_s
@@ -49,9 +50,9 @@ class Clock:
 
 
 def _stamp(line: str) -> float | None:
-    """In local time, as it is printed. The journal gives no year, so a later full date wins."""
+    """In local time, as it is printed. The server's own full date wins over a wrapper's."""
     stamps = list(_STAMP.finditer(line[:200]))
-    found = next((s for s in stamps if s[1] or s[7]), stamps[0] if stamps else None)
+    found = next((s for s in reversed(stamps) if s[1] or s[7]), stamps[0] if stamps else None)
     if found is None:
         return None
     if found[7]:

@@ -56,6 +56,8 @@ class HeaderFacts:
             self._gpu_blocks = self._gpu_blocks if self._complete else int(found[1])
         elif "buffer size" in message:
             self._complete |= not re.search(r"= +0[.,]00 ", message) and "output" not in message
+        elif "c^KV (" in message:  # ik_llama.cpp keeps the latent, whatever the file's age
+            self._parameters.setdefault("attention.key_length_mla", 1)
         elif self._complete:
             return
         elif found := _KEY.match(message):

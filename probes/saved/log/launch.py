@@ -50,13 +50,14 @@ _SETTINGS = {
     "--batch-size": rf"{_CONTEXT}n_batch += {_N}",
     "--ubatch-size": rf"{_CONTEXT}n_ubatch += {_N}",
     "--threads": rf"system[_ ]info: n_threads = {_N}",
-    "--cache-type-k": r"llama_\w+: .*size += .* K \((\w{1,8})\):",
-    "--cache-type-v": r"llama_\w+: .*size += .* V \((\w{1,8})\):",
+    "--cache-type-k": r"llama_\w+: .*size += .* (?:K|c\^KV) \((\w{1,8})\):",
+    "--cache-type-v": r"llama_\w+: .*size += .* (?:V|c\^KV) \((\w{1,8})\):",
 }
 _SETTING_PATTERNS = {name: re.compile(pattern) for name, pattern in _SETTINGS.items()}
 _SIGNS = (
     (r"\w+: creating MTP draft context", "--spec-type", "draft-mtp"),
     (rf"(?:{_CONTEXT}|initializing, .*)kv_unified += '?true", "--kv-unified", ""),
+    (r"(?:\w+: )?n_parallel is set to auto, .* kv_unified = true", "--kv-unified", ""),
     (r"\w+: using full-size SWA cache", "--swa-full", ""),
     (r"prompt cache is disabled", "--cache-ram", "0"),
 )
@@ -110,6 +111,11 @@ class LaunchFacts:
         self._slot_context_tokens: int | None = None
         self._fits = False
 
+    @property
+    def is_seen(self) -> bool:
+        """Whether the server's own lines have told a setting."""
+        return bool(self._seen)
+
     def add(self, message: str, *, may_be_command: bool) -> None:
         if self._command.endswith(_CONTINUES) and len(self._command) < _LONGEST_COMMAND:
             self._read_command(f"{self._command[:-1]} {message}")
@@ -135,10 +141,10 @@ class LaunchFacts:
 
     def flags(self, kind: Kind, load: Load) -> dict[str, str]:
         seen = {name: value for name, value in self._seen.items() if value != _DEFAULTS.get(name)}
-        layers, total = load.offloaded_layers, load.total_layers
-        by_hand = kind in (LLAMA_CPP, IK, PYTHON) and not (self._fits or self._command)
-        if by_hand and layers and total and layers < total and "--model" in seen:
-            seen["--n-gpu-layers"] = str(layers)  # the whole load is here, and --fit had no part
+        # Where the whole load is here, --fit would have spoken.
+        unfitted = kind == IK or (kind in (LLAMA_CPP, PYTHON) and "--model" in seen)
+        if unfitted and not self._fits and load.offloaded_layers and not self._command:
+            seen["--n-gpu-layers"] = str(load.offloaded_layers)
         if self.given.get("--ctx-size") == "0":
             return self.given | seen
         return seen | self.given

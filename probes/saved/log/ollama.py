@@ -50,6 +50,7 @@ class OllamaFacts:
         elif what.startswith("offload") and "layers.model" in fields:
             self._plan = fields
         elif what == "load":
+            self.follow_plan()  # from late 2025 on, it is made after the runner starts
             for option, value in _LOAD_OPTION.findall(message):
                 flags |= dict.fromkeys(_FLAGS[option], value)
         elif what == "loading model" and fields.get("requested", "").isdecimal():
@@ -59,12 +60,11 @@ class OllamaFacts:
             flags.pop("--port", None)
             if self._plan.get("layers.requested", "-1") == "-1" and "llama-server -" not in message:
                 flags.pop(_LAYERS, None)  # the daemon's own choice
-            self._follow_plan()
+            self.claim = self._planned_layers = None
+            self.follow_plan()
 
     def complete(self, load: Load) -> Load:
         """Until 2025 a runner could be silent, and the daemon's plan is then all there is."""
-        if self._plan:  # the log ends before its runner starts
-            self._follow_plan()
         if load.total_layers is None and self._planned_layers:
             layers, total = self._planned_layers
             load = replace(load, offloaded_layers=layers, total_layers=total)
@@ -73,9 +73,8 @@ class OllamaFacts:
             load = replace(load, devices=tuple(self._devices.values()))
         return load
 
-    def _follow_plan(self) -> None:
+    def follow_plan(self) -> None:
         plan, self._plan = self._plan, {}
-        self.claim = self._planned_layers = None
         layers, total = plan.get("layers.offload", "")[:5], plan.get("layers.model", "")[:5]
         if layers.isdecimal() and total.isdecimal() and int(layers) <= int(total):
             on_cpu = plan.get("library") == "cpu" or plan["msg"] == "offload to cpu"

@@ -18,8 +18,15 @@ from spilltop.probes.saved.log.ollama import OllamaFacts
 _LOADS = re.compile(
     r"loading model '|llama_model_loader: loaded meta|(?:\w+: |msg=\")offloaded \d+/"
 )
-_BEGINS_TASK = re.compile(r"\| task (\d{1,9}) \| processing task")
-_LM_STUDIO_LINE = re.compile(r"[\s>]*\[?20\d\d-\d\d-\d\d [\d:]{8}\]? *\[(?:DEBUG|INFO)\]")
+_BEGINS_TASK = re.compile(
+    r"\| task (\d{1,9}) \| processing task|processing task .* id_task=(\d{1,9})"
+)
+_TIMINGS = re.compile(r"print_timing|eval time")
+_OLD_CONFIG = re.compile(r"^routes\.go:\d+: INFO server config ")
+_OWN_PREFIXES = {
+    launch.LM_STUDIO: re.compile(r"[\s>]*\[?20\d\d-\d\d-\d\d [\d:]{8}\]? *\[(?:DEBUG|INFO)\]"),
+    launch.OLLAMA: re.compile(r"[^|=\[]{0,80}\bollama\[\d+\]: "),
+}
 _IN_CONTAINER = re.compile(r'[\s>]*(?:\{"log":|[\w.-]+ +\| |20[\d-]{8}T[\d:.]+Z )')
 _IN_JOURNAL = re.compile(r"[^=|]*\d:\d\d:\d\d\S* \S+ [\w.-]+\[\d+\]: ")
 _MOST_REMEMBERED = 512
@@ -53,27 +60,31 @@ class SavedServer:
         return ending is not None and ending.kind != "clean"
 
     @property
+    def has_begun(self) -> bool:
+        """Whether the server itself has said anything. A command may be only mentioned."""
+        return bool(self._version or self._launch.is_seen or self._load() != Load())
+
+    @property
     def is_worth_showing(self) -> bool:
-        """A command that is only mentioned, or a run's farewell, is not."""
+        """A run's greeting or its farewell is not."""
         load = self._load()
-        known = self._version or self._launch.flags(self._kind, load) != self._launch.given
         placed = bool(load.buffers or load.total_layers)
-        return (
-            self.has_served
-            or placed
-            or bool((self.has_died or load.notices) and (known or load != Load()))
-        )
+        # Ollama's daemon tries for GPUs again and again, and only a runner shows how that ended.
+        noticed = load.notices and (self._kind != launch.OLLAMA or self._launch.given)
+        return self.has_served or placed or (bool(self.has_died or noticed) and self.has_begun)
 
     def add(self, message: str, line: str) -> list[LoggedRequest]:
         """The requests that this message ends."""
+        message = _OLD_CONFIG.sub('msg="server config" ', message)
         if self._begins_another_run(message):
             self.begin_run()
+        untimed = [] if _TIMINGS.search(message) else self._take_untimed()
         about_request = self._parser.add(message, line)
         if not self._ended:
             self._identify(message, line)
             self._launch.add_context(message)
         if about_request:
-            return self._take_ended()
+            return untimed + self._take_ended()
         self._version = launch.version_in(message) or self._version
         if message.startswith("msg="):
             self._ollama.add(message, self._launch.given)
@@ -81,7 +92,13 @@ class SavedServer:
             # The others print prompts and replies, in which a command is just text.
             self._launch.add(message, may_be_command=self._kind in (launch.LLAMA_CPP, launch.IK))
             self._header.add(message)
-        return []
+        return untimed
+
+    def end_log(self) -> None:
+        """What a daemon has said for a runner that never started is then all there is."""
+        if not self.is_worth_showing:
+            self._ollama.follow_plan()
+            self._parser.notice_daemons_devices()
 
     def begin_run(self) -> None:
         self._parser.begin_run()
@@ -92,7 +109,7 @@ class SavedServer:
     def take_rest(self) -> list[LoggedRequest]:
         """Those whose end the log does not have. One with its timings lacks only its release."""
         rest, self._running = self._running.values(), {}
-        return [replace(request, finished=request.decode_s is not None) for request in rest]
+        return [replace(r, finished=r.finished or r.decode_s is not None) for r in rest]
 
     def take_amended(self) -> list[LoggedRequest]:
         """Ended requests that later lines have added to."""
@@ -108,7 +125,7 @@ class SavedServer:
     def _begins_another_run(self, message: str) -> bool:
         """A quiet or a shortened log has none of the lines with which a run starts."""
         if found := _BEGINS_TASK.search(message):
-            return int(found[1]) in self._ended
+            return int(found[1] or found[2]) in self._ended
         is_over = self._kind != launch.OLLAMA and (self.has_served or self._parser.ending())
         return bool(is_over and _LOADS.match(message))
 
@@ -118,22 +135,29 @@ class SavedServer:
 
     def _identify(self, message: str, line: str) -> None:
         if self._kind in (launch.LLAMA_CPP, launch.IK):
-            dated = _LM_STUDIO_LINE.match(line)
-            self._kind = launch.LM_STUDIO if dated else launch.kind_named_by(message) or self._kind
+            named = (kind for kind, prefix in _OWN_PREFIXES.items() if prefix.match(line))
+            self._kind = next(named, None) or launch.kind_named_by(message) or self._kind
         if self._supervisor is None and message.startswith("msg="):
             journal = _IN_JOURNAL.match(line)
             self._supervisor = "systemd" if journal else None
             self._supervisor = "container" if _IN_CONTAINER.match(line) else self._supervisor
+
+    def _take_untimed(self) -> list[LoggedRequest]:
+        """Builds of 2025 release a slot before they print its timings, so these have waited."""
+        return [self._end(request) for request in [*self._running.values()] if request.finished]
+
+    def _end(self, request: LoggedRequest) -> LoggedRequest:
+        self._running.pop(request.task, None)
+        self._ended[request.task] = None
+        return request
 
     def _take_ended(self) -> list[LoggedRequest]:
         ended = []
         for request in self._parser.take_requests():
             if request.task in self._ended:
                 self._amended[request.task] = request
-            elif request.finished:
-                self._running.pop(request.task, None)
-                self._ended[request.task] = None
-                ended.append(request)
+            elif request.finished and (request.decode_s or request.call_s or request.error):
+                ended.append(self._end(request))
             else:
                 self._running[request.task] = request
         for tasks in (self._ended, self._running):

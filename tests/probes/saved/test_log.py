@@ -93,6 +93,9 @@ FORMS = {
     "journal": each_line("avril 27 11:22:28 rig run.sh[812]: {}"),
     "compose": each_line("llama-1  | 2026-03-03T10:00:01.123456789Z {}"),
     "docker": lambda text: "".join(json.dumps({"log": x}) + "\n" for x in text.splitlines(True)),
+    "kubectl": each_line("[pod/llm-7d9f/server] {}"),
+    "launcher": each_line("2026-03-03 10:00:01,5 - run - INFO - {}"),
+    "web page": lambda text: text.replace("  ", "\xa0 "),
     "quoted": each_line("> > {}"),
     "indented": each_line("    {}"),
     "fenced": lambda text: f"It's slow, any idea?\n```text\n{text}```\nThanks",
@@ -130,8 +133,10 @@ def test_settings_are_taken_and_no_prompt_or_key(read):
         assert b"SECRET" not in msgspec.json.encode(samples)
 
 
-def test_timings_alone_are_a_request(read):
-    assert sizes(read("\n".join(IK.splitlines()[3:5]))) == [(None, None, 41)]
+@pytest.mark.parametrize("words", ["       eval", "generation eval", "INFO [print_timings] eval"])
+def test_timings_alone_are_a_request(read, words):
+    timings = "\n".join(IK.splitlines()[3:5]).replace("       eval", words)
+    assert sizes(read(timings)) == [(None, None, 41)]
 
 
 def test_an_old_ollamas_plan_stands_for_its_silent_runner(read):
@@ -159,6 +164,100 @@ def test_a_crash_outlasts_the_restart_but_a_cut_log_is_none(read):
     assert summed_up(read(cut + CRASH + LOGS["8224"])).verdict.finding_id == "server-crashed"
 
 
+FAILED_LOAD = """\
+srv    load_model: loading model '/m/a.gguf'
+llama_model_load_from_file_impl: using device CUDA0 (NVIDIA GeForce RTX 3060) - 11800 MiB free
+ggml_backend_cuda_buffer_type_alloc_buffer: allocating 20000.00 MiB on device 0: \
+cudaMalloc failed: out of memory
+common_init_from_params: failed to load model '/m/a.gguf'
+srv    operator(): operator(): cleaning up before exit...
+main: exiting due to model loading error
+"""
+HEAD = "srv    load_model: loading model '/m/a.gguf'\n"
+WHOLE_MOE = MOE.format(blocks=48, layers=49, ram=167, vram=17524)
+PART_OF_MOE = MOE.format(blocks=30, layers=30, ram=6900, vram=10791)
+OLLAMA_WITHOUT_GPU = """\
+2024/08/16 07:56:25 routes.go:1125: INFO server config env="map[CUDA_VISIBLE_DEVICES:-1 A:]"
+time=2024-08-16T07:56:25Z level=INFO source=types.go:105 msg="inference compute" id=0 library=cpu
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "titles"),
+    [
+        (FAILED_LOAD, ["llama-server crashed while loading: it ran out of memory"]),
+        (HEAD, []),
+        (OLLAMA_WITHOUT_GPU, ["The model runs on the CPU alone: CUDA_VISIBLE_DEVICES hides it"]),
+        (
+            MOE.format(blocks=0, layers=0, ram=17691, vram=0),
+            ["The model runs on the CPU alone: no layers were asked for"],
+        ),
+        (
+            HEAD + MOE.format(blocks=48, layers=49, ram=9000, vram=8691),
+            ["8.6 GiB of experts on the CPU: set by -ot or --n-cpu-moe"],
+        ),
+        (HEAD + PART_OF_MOE + "srv  main: cleaning up before exit\n" + HEAD + WHOLE_MOE, []),
+    ],
+    ids=["failed load", "start", "daemon", "no -ngl", "override", "mended by a restart"],
+)
+def test_a_log_with_no_request_is_judged_by_its_load(read, text, titles):
+    assert [finding.title for finding in summed_up(read(text)).findings] == titles
+
+
+@pytest.mark.parametrize(
+    ("trouble", "library", "severities"),
+    [(False, "cpu", ["info"]), (True, "cpu", ["critical"]), (True, "cuda", [])],
+)
+def test_ollama_on_the_cpu_is_a_fault_only_if_a_gpu_failed_it(read, trouble, library, severities):
+    text = 'msg="Listening on 127.0.0.1:11434 (version 0.9.0)"\n'
+    text += 'msg="Unable to load cudart library /lib/libcuda.so: error 999"\n' * trouble
+    text += f'msg="inference compute" id=0 library={library}\n'
+    for log in (text, text + OLD_OLLAMA.splitlines(True)[1]):
+        assert [finding.severity for finding in summed_up(read(log)).findings] == severities
+
+
+def test_a_discovery_that_fails_before_a_load_on_the_gpu_is_no_fault(read):
+    whole = OLD_OLLAMA.replace("=44", "=81").replace("22.0", "40.0")
+    assert not summed_up(read('msg="failure during GPU discovery"\n' + whole)).findings
+
+
+def test_slots_that_were_left_to_the_server_share_one_context(read):
+    auto = "srv  main: n_parallel is set to auto, using n_parallel = 4 and kv_unified = true\n"
+    slots = "srv  load_model: initializing slots, n_slots = 4\n"
+    slots += "slot load_model: id  0 | task -1 | new slot, n_ctx = 1024\n"
+    for text, tokens in ((auto + HEAD + slots, 1024), (HEAD + slots, 4096)):
+        assert summed_up(read(text)).servers[0].context_tokens == tokens
+
+
+def test_a_crash_is_told_once_and_before_the_placement(read):
+    frame = summed_up(read(HEAD + PART_OF_MOE + IK.splitlines(True)[0] + CRASH))
+    assert [finding.id for finding in frame.findings] == ["server-crashed", "partial-offload"]
+    assert frame.verdict.label == "CRASHED"
+
+
+def test_a_request_ends_with_its_timings_though_its_release_comes_first(read):
+    ends = [r for s in read(LOGS["5649"]) for r in s.servers[0].log.requests if r.finished]
+    assert [request.decoded_tokens for request in ends] == [8, 5]
+
+
+def test_a_plan_belongs_to_the_runner_that_it_is_made_for(read):
+    whole = OLD_OLLAMA.replace("=44", "=81").replace("22.0", "40.0").replace("/b ", "/c ")
+    loads = {s.servers[-1].log.load.offloaded_layers: None for s in read(OLD_OLLAMA + whole)}
+    assert list(loads) == [44, 81]
+
+
+def test_a_latent_cache_is_not_taken_for_a_full_one(read):
+    dump = "".join(
+        f"llama_model_loader: - kv {n}: qwen3moe.{key} u32 = {value}\n"
+        for n, (key, value) in enumerate(
+            [("attention.kv_lora_rank", 512), ("rope.dimension_count", 64)]
+        )
+    )
+    cache = "llama_context: KV self size = 229.50 MiB, c^KV (q8_0): 229.50 MiB, kv^T: not used\n"
+    [server] = summed_up(read(dump + WHOLE_MOE + cache)).servers
+    assert server.memory.vram.kv_bytes == 229.5 * 2**20
+
+
 def test_a_long_log_is_read_in_part_with_its_crash_its_last_load_and_its_end(read):
     filler = "srv  update_slots: all slots are idle\n" * 40_000
     earlier = filler.join([LOGS["8224"], "", CRASH + LOGS["9222"], LOGS["8224-offload"], ""])
@@ -175,9 +274,6 @@ def test_a_long_log_is_read_in_part_with_its_crash_its_last_load_and_its_end(rea
 def test_anything_else_is_told_what_is_accepted(read, content):
     with pytest.raises(SavedFileError, match=r"saved.log: .*recording.*KoboldCpp.*--query-gpu"):
         read(content)
-
-
-WHOLE_MOE = MOE.format(blocks=48, layers=49, ram=167, vram=17524)
 
 
 @settings(

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -27,6 +28,9 @@ FORMS = {
     "no units": HEADER + re.sub(r" (%|W|MHz)", "", ROWS),
     "no header": COMMAND + ROWS,
     "spreadsheet": (HEADER + ROWS).replace(", ", ";").replace(".50", ",50").replace(".91", ",91"),
+    "journal": re.sub("(?m)^(?=.)", "Oct 03 16:08:21 rig nvidia-smi[812]: ", HEADER + ROWS),
+    "compose": re.sub("(?m)^(?=.)", "\x1b[36mgpu-1  |\x1b[0m ", HEADER + ROWS),
+    "docker": "".join(json.dumps({"log": x}) + "\n" for x in (HEADER + ROWS).splitlines(True)),
     "quoted": re.sub("(?m)^", "> ", HEADER + ROWS),
 }
 
