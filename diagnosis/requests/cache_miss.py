@@ -4,8 +4,10 @@ No prompt is ever seen, so a request's place in a conversation follows from size
 last one's prompt and reply, and a little more.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product, takewhile
 
 from msgspec import structs
 
@@ -17,6 +19,9 @@ SMALLEST_MISS_TOKENS = 256
 # Two unrelated prompts are often alike in length by chance; three in a row seldom are.
 SURE_TURN = 3
 SHORTEST_RATIO, LONGEST_RATIO = 0.98, 1.25
+# Turns that grow by more than that must all grow, for so long that chance does it once in ODDS.
+STEEPEST_RATIO, ODDS = 1.9, 20  # a benchmark doubles its prompts
+MOST_CHATS = 4
 SIDE_REQUEST_RATIO = 0.25
 NEARLY_FULL = 0.8
 TEMPLATE_TOKENS = 16  # a template may write the end of a prompt otherwise once it is history
@@ -38,12 +43,19 @@ class Turn:
     """How many turns in a row, up to this one, were longer than the one before."""
     resumes: bool = False
     """Whether more than its size shows that it follows that turn."""
+    in_rotation: bool = False
+    """Whether it goes on a long run of prompts that all grow, as of chats that take turns."""
 
 
 def placed(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn:
     """The turn, with its place in a conversation."""
     if resumed := _resumed(turn, earlier):
         return replace(turn, follows=resumed.task, number=SURE_TURN, growths=1, resumes=True)
+    if last := _last_in_rotation(turn, earlier):
+        growths = max(last.growths + 1, SURE_TURN - 1)
+        return replace(
+            turn, follows=last.task, number=last.number + 1, growths=growths, in_rotation=True
+        )
     if (last := _likeliest_last(turn, earlier, setup)) is None:
         return turn
     steady = last.resumes or all(
@@ -83,7 +95,7 @@ def cache_miss(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> CacheMiss |
 
 def _is_conversation(turn: Turn, last: Turn, earlier: Sequence[Turn]) -> bool:
     """The more prompts have been unrelated of late, the longer a run must be to be no chance."""
-    if turn.resumes or last.resumes:
+    if turn.resumes or last.resumes or turn.in_rotation:
         return True
     unrelated = sum(other.number == 1 and not _is_side_request(other, turn) for other in earlier)
     return turn.number >= max(SURE_TURN, unrelated + 1)
@@ -118,7 +130,8 @@ def _mismatch(turn: Turn, last: Turn, lost: int, shared: int, setup: Setup) -> C
     if not told and (not setup.rewinds or (setup.windowed and not grew)):
         return CacheMiss("no-checkpoint", lost, proven=turn.log.checkpoint == "none")
     if turn.growths >= SURE_TURN - 1:
-        proven = turn.log.similarity is not None  # a changed first line looks like a new chat
+        # A changed first line looks like a new chat. With no RAM cache, so does any change.
+        proven = turn.log.similarity is not None and setup.has_ram_cache
         return CacheMiss("prompt-changed", lost, proven=proven, changed_at_token=shared)
     return None  # prompts of one length, as a benchmark or a batch job sends
 
@@ -131,6 +144,22 @@ def _resumed(turn: Turn, earlier: Sequence[Turn]) -> Turn | None:
         if again or (reused and turn.cached >= SMALLEST_MISS_TOKENS):
             return other
     return None
+
+
+def _last_in_rotation(turn: Turn, earlier: Sequence[Turn]) -> Turn | None:
+    """If every prompt of late has extended the one that came so many before it."""
+    main = [other for other in earlier if not _is_side_request(other, turn)]
+    for chats, turns in product(range(1, MOST_CHATS + 1), ([*main, turn], [*earlier, turn])):
+        pairs = zip(reversed(turns[:-chats]), reversed(turns), strict=False)
+        run = sum(1 for _ in takewhile(lambda pair: _extends(*pair), pairs))
+        lengths = (len(range(chat, run + chats, chats)) for chat in range(chats))
+        if math.prod(map(math.factorial, lengths)) >= ODDS and 2 * run >= len(earlier):
+            return turns[-1 - chats]
+    return None
+
+
+def _extends(last: Turn, turn: Turn) -> bool:
+    return not turn.resumes and last.context < turn.prompt <= STEEPEST_RATIO * last.context
 
 
 def _likeliest_last(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn | None:

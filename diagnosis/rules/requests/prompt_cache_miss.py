@@ -18,6 +18,7 @@ from spilltop.diagnosis.text import MIB, duration, size
 RECENT_TURNS = 10
 MENDED_AFTER_TURNS = 3
 SURE_MISSES = 3
+MANY_DOCUMENTS = 9  # more than the first turns of a few chats
 TURN_GROWTH = 1.1
 FELT_S = 5.0
 DEFAULT_CACHE_MIB = 8192
@@ -50,6 +51,8 @@ def judge(case: Case) -> Answer:
     request, miss = alike[-1]
     if not (_recurs(turns, [turn for turn, _ in alike]) or _missed_unnoticed(turns, request, miss)):
         return CLEAR  # an edited message, or a new chat that looked like a turn
+    if not miss.proven and _among_documents(served, turns, miss):
+        return CLEAR
     cause = _CAUSES[kind](case, request, miss)
     costs_s = [each.lost_s for _, each in alike if each.lost_s is not None]
     cost = f"{_seconds(median(costs_s))} a turn" if costs_s else f"{miss.tokens:,} tokens a turn"
@@ -86,6 +89,17 @@ def _recurs(turns: Sequence[Request], missed: Sequence[Request]) -> bool:
     return is_close and TURN_GROWTH * _length(second) >= _length(first)
 
 
+def _among_documents(served: Sequence[Request], turns: Sequence[Request], miss: CacheMiss) -> bool:
+    """Of many prompts that share nothing, a few look like turns by chance."""
+    unrelated = sum(
+        not request.cache_miss
+        and _length(request) >= SIDE_REQUEST_RATIO * miss.tokens
+        and 2 * (request.cached_tokens or 0) < _length(request)
+        for request in served
+    )
+    return unrelated >= MANY_DOCUMENTS and not all(t.cache_miss for t in turns[-2 * SURE_MISSES :])
+
+
 def _missed_unnoticed(turns: Sequence[Request], request: Request, miss: CacheMiss) -> bool:
     """A conversation shows only at its third turn, by when the second has missed as well."""
     earlier = turns[: turns.index(request)]
@@ -118,11 +132,16 @@ def _prompt_changed(case: Case, request: Request, miss: CacheMiss) -> _Cause:
             "compare two of its requests",
         )
     ]
+    fixes = [Fix(stable)]
+    if case.server.launch.flags.get("--cache-ram") == "0":
+        why = "--cache-ram 0 keeps no copy, and chats of like size look like one"
+        suspects.append(Suspect("chats take turns in the slot", why, "turn --cache-ram on"))
+        fixes += _more_cache_ram(case, miss)
     if case.server.model is None:
         why = "its header could not be read"
         suspects.append(Suspect("the model can go back only to a checkpoint", why, _ASK_THE_LOG))
     claim = f"The client {'changes' if miss.proven else 'seems to change'} the prompt {where}"
-    return _Cause(claim, (), (Fix(stable),), tuple(suspects))
+    return _Cause(claim, (), tuple(fixes), tuple(suspects))
 
 
 def _evicted(case: Case, request: Request, miss: CacheMiss) -> _Cause:

@@ -140,8 +140,25 @@ def test_a_healthy_agents_hour_raises_nothing(seed):
     assert client.raised() == set()
 
 
+@pytest.mark.parametrize(("chats", "claim"), [(1, "The client"), (2, "Chats"), (3, "Chats")])
+def test_young_chats_are_told_though_a_turn_adds_half_as_much_again(chats, claim):
+    turns = [(round((900 * (1 + n)) * 1.5**turn), 7) for turn in range(5) for n in range(chats)]
+    assert talk(Client(NO_RAM_CACHE), *turns, **LRU).title.startswith(claim)
+
+
+def test_two_chats_whose_sizes_read_as_one_are_still_told_of_the_ram_cache():
+    finding = changed_at(Client(NO_RAM_CACHE), 2000, *range(4000, 6000, 250))
+    assert "--cache-ram 8192" in finding.fix
+    assert "chats take turns in the slot" in [suspect.cause for suspect in finding.suspects]
+
+
+def test_a_benchmark_that_doubles_its_prompts_is_no_chat():
+    assert not talk(Client(), *((512 << step, 1) for step in range(8)), **LRU)
+
+
+@pytest.mark.parametrize("flags", [{}, NO_RAM_CACHE])
 @pytest.mark.parametrize("lengths", [(1000, 8000), (3000, 4000), (3980, 4020)])
-def test_unrelated_documents_raise_no_warning(lengths):
-    draw, client = random.Random(1), Client()
+def test_unrelated_documents_raise_no_warning(lengths, flags):
+    draw, client = random.Random(1), Client(flags)
     talk(client, *((draw.randint(*lengths), 500) for _ in range(150)))
     assert client.raised("warning") == set()
