@@ -10,7 +10,7 @@ from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.runner import RuleRunner
 
 OFFERED_GAIN = 1.15
-_LEADING_NOTES = ("slower-than-expected", "partial-offload", "slow-load")
+_LEADING_NOTES = ("slower-than-expected", "spare-gpu", "partial-offload", "slow-load")
 """These say what bounds the speed. Other notes leave the headline to the speed itself."""
 
 NO_SERVER = Verdict(

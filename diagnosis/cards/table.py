@@ -89,6 +89,7 @@ Max 1100=1229, Max 1550=3277
 # Only those whose memory is soldered and of one speed. Others have whatever RAM was fitted.
 UNIFIED = """
 GB10=273, Thor=273, AGX Thor=273, AGX Orin=205, Orin NX=102, Orin Nano=68, Orin Nano Super=102
+Orin 64GB=205, Orin 32GB=205, Orin 16GB=102, Orin 8GB=68, Orin 4GB=34
 Orin NX Super=102, AGX Xavier=137, Xavier NX=60, TX2=60, Nano=26
 8040S=256, 8050S=256, 8060S=256, Custom 0405=88, BC-250=448
 """

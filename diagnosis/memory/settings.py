@@ -154,6 +154,8 @@ def settings_of(server: Server) -> Settings:
     if (props.slot_context_tokens or 0) > 0 and (context is None or not traits.takes_llama_flags):
         context = (props.slot_context_tokens or 0) * (1 if unified else slots)
     settings = replace(settings, slots=slots, kv_unified=unified, context_tokens=context)
+    if "--flash-attn" not in flags and _flash_attention_takes_a_flag(server):
+        settings = replace(settings, flash_attention=False)
     if server.load.flash_attention is not None:
         settings = replace(settings, flash_attention=server.load.flash_attention)
     if build_has(server, "one logit row a slot"):
@@ -173,6 +175,14 @@ def settings_of(server: Server) -> Settings:
             offloads_ops="--no-op-offload" not in flags,
         )
     return settings
+
+
+def _flash_attention_takes_a_flag(server: Server) -> bool:
+    """As in older builds, and in the runners to which Ollama still gave every setting as one."""
+    launch = server.launch
+    if launch.traits.has_daemon:
+        return not launch.is_llama_server and "--batch-size" in launch.flags
+    return launch.traits.takes_llama_flags and build_has(server, "-fa on") is False
 
 
 def _pool_tokens(flags: Mapping[str, str], slots: int) -> int | None:

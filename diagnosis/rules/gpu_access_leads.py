@@ -27,6 +27,18 @@ _FIRST_ROCM_GFX = 90008
 def leads(case: Case, card: Card) -> Iterator[Lead]:
     if case.traits.has_daemon:
         yield from _daemon(case, card)
+    in_container = case.server.launch.supervisor == "container"
+    # With no daemon to have seen the GPU, the container's own set-up is the likeliest cause.
+    set_up_first = in_container and not case.traits.has_daemon and case.server.image is None
+    if set_up_first:
+        yield from _container(case, card)
+        yield Lead(
+            Odds.COMMON,
+            "its image has no backend for this GPU",
+            "llama.cpp's plain `server` image is for the CPU alone",
+            "the image's tag lacks -cuda, -rocm, -vulkan or -intel",
+            Fix("use the image for this GPU, such as `server-cuda` or `server-vulkan`"),
+        )
     if built_backend(case.server) == "Vulkan":
         yield Lead(
             Odds.SHOWN,
@@ -39,9 +51,9 @@ def leads(case: Case, card: Card) -> Iterator[Lead]:
         yield from _cuda(case, card)
     elif card.vendor == "amd":
         yield from _rocm(case, card)
-    if case.server.launch.supervisor == "container":
+    if in_container and not set_up_first:
         yield from _container(case, card)
-    elif card.vendor != "nvidia":
+    elif card.vendor != "nvidia" and not in_container:
         yield Lead(
             Odds.COMMON,
             "its user may not open the GPU",
@@ -160,7 +172,7 @@ def _container(case: Case, card: Card) -> Iterator[Lead]:
     had_it = bool(case.footprint.memory.claimed_gpu_share)
     if card.vendor == "nvidia":
         yield Lead(
-            Odds.SHOWN if had_it else Odds.COMMON,
+            Odds.SHOWN if had_it else Odds.COMMON if case.traits.has_daemon else Odds.POSSIBLE,
             "its container lost the GPU",
             "Ollama saw the GPU when it started, and a systemd reload can take it away"
             if had_it

@@ -40,6 +40,12 @@ def is_virtual(processor: Processor) -> bool:
     return bool(processor.virtual or _EMULATED.search(processor.name))
 
 
+def _may_be_virtual(processor: Processor, cores: int) -> bool:
+    """A server's CPU that shows a few cores and no siblings is most likely a guest's."""
+    cut_down = cores == processor.logical_cpus < MANY_CPUS and _MULTI_SOCKET.search(processor.name)
+    return is_virtual(processor) or bool(processor.virtual is None and cut_down)
+
+
 def _stolen_time(case: Case) -> _Weighed:
     hosts = [m.host for m in case.evidence.decode.moments if m.host and m.host.cpu_stolen_s]
     if len(hosts) < 2:
@@ -81,7 +87,7 @@ def _hidden_cores(case: Case, processor: Processor) -> _Weighed:
         why = f"this CPU has at most {MOST_PERFORMANCE_CORES} full cores for {threads} threads"
         check = f"compare with {flag} {MOST_PERFORMANCE_CORES} or fewer"
         yield 0.8, Suspect("threads on efficiency cores", why, check)
-    elif is_virtual(processor) and threads > len(cores.allowed) / 2:
+    elif _may_be_virtual(processor, cores.physical) and threads > len(cores.allowed) / 2:
         why = "a VM's CPUs may be halves of cores, or shared with other guests"
         yield 0.55, Suspect("too many threads", why, f"compare with {flag} {threads // 2}")
 

@@ -13,13 +13,16 @@ from spilltop.diagnosis.rules.threads import busy_threads
 from spilltop.diagnosis.rules.workload import share_of
 from spilltop.diagnosis.speed.budget import TokenBudget
 from spilltop.diagnosis.text import plain
+from spilltop.diagnosis.text import speed as pace
 from spilltop.probes.readings.builds import build_has
 
 SHOWN = 3
 POINTED_AT = 0.8
 DEEP_TOKENS = 2048
 DEEP_SHARE = 0.1
+DEEP_COST = 1.4
 WAITING_CPUS = 0.15
+WAITING_SHARE = 0.03  # Each thread of a quiet machine waits a little.
 FOREIGN_SHARE = 0.3
 SLOWEST_RAM_SHARE = 0.35
 """One channel of slow RAM leaves this much of the speed. A wider gap needs another cause."""
@@ -98,9 +101,15 @@ def _depth(signs: _Signs) -> _Weighed:
     if measured is None:
         return
     if not measured.depth_is_known:
-        if deepest and measured.tokens_per_s >= deepest.low_tokens_per_s:
-            why = "its depth cannot be seen here, and a nearly full context would be this slow"
-            yield 0.75, Suspect("a long chat", why, "compare a new chat with a short prompt")
+        if not (deepest and speed.budget) or deepest.seconds < DEEP_COST * speed.budget.seconds:
+            return
+        left = pace(deepest.tokens_per_s)
+        excused = measured.tokens_per_s >= deepest.low_tokens_per_s / DEEP_COST
+        why = f"its depth cannot be seen here, and a full context would leave {left} tok/s"
+        check = "compare a new chat with a short prompt"
+        if signs.case.gpus and not signs.case.footprint.settings.flash_attention:
+            check += f", and then this one with {name('--flash-attn')} on"
+        yield 0.75 if excused else 0.45, Suspect("a long chat", why, check)
     elif measured.depth_tokens >= DEEP_TOKENS and signs.attention_share >= DEEP_SHARE:
         why = f"the context is {measured.depth_tokens:,} tokens deep"
         check = f"compare a short chat, and then {name('--flash-attn')} on with off at this depth"
@@ -119,7 +128,8 @@ def _hot_code(signs: _Signs) -> _Weighed:
 def _cores(signs: _Signs) -> _Weighed:
     case, decode = signs.case, signs.case.evidence.decode
     cores, threads, flag = case.server.cores, busy_threads(case), case.dialect.name("--threads")
-    if (waiting := decode.median(lambda moment: moment.cpu.cpus_waiting) or 0) >= WAITING_CPUS:
+    waiting = decode.median(lambda moment: moment.cpu.cpus_waiting) or 0
+    if waiting >= max(WAITING_CPUS, WAITING_SHARE * (threads or 0)):
         why = f"its threads wait {waiting:.1f} s a second for a CPU"
         yield 0.8, Suspect("other work on its cores", why, "look for it in `top`")
     if signs.cpu_share < 0.2:

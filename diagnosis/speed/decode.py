@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.request import Request
@@ -66,7 +66,7 @@ class DecodeSpeed:
         changed = self.budget_after(fix)
         if changed is None or (closes_gap and self.gap_share):
             return changed.tokens_per_s if changed else None
-        return self._anchored(changed)
+        return self.anchored(changed)
 
     def budget_after(self, fix: Fix, depth_tokens: int | None = None) -> TokenBudget | None:
         key = (*fix.flags.items(), fix.remove, depth_tokens)
@@ -80,9 +80,18 @@ class DecodeSpeed:
         if settings not in self._changed and isinstance(self.setup, Setup):
             self._changed[settings] = _known(_budget(self.setup.placed(settings), self.measured))
         changed = self._changed.get(settings)
-        return self._anchored(changed) if changed else None
+        return self.anchored(changed) if changed else None
 
-    def _anchored(self, changed: TokenBudget) -> float | None:
+    def budget_on(self, gpus: tuple[Gpu, ...], settings: Settings) -> TokenBudget | None:
+        """On other GPUs, with settings that say where the weights go."""
+        key = (*(gpu.card for gpu in gpus), settings)
+        if key not in self._changed and isinstance(self.setup, Setup):
+            moved = replace(self.setup, gpus=gpus, room=None).placed(settings)
+            self._changed[key] = _known(_budget(moved, self.measured))
+        return self._changed.get(key)
+
+    def anchored(self, changed: TokenBudget) -> float | None:
+        """Its speed, allowing for how far the present expectation misses."""
         now, measured = self.budget, self.measured
         if now is None:
             return changed.tokens_per_s

@@ -17,7 +17,7 @@ class GpuDevice:
     share: float = 1.0
     """Of all the work on GPUs."""
     guessed: bool = False
-    """An integrated GPU that no table lists: it has the RAM's bandwidth, and may not keep up."""
+    """A small integrated GPU: it has the RAM's bandwidth, and may not keep up."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from spilltop.probes.readings.gpu import Card, Gpu
 from spilltop.probes.readings.system import Host, Processor, RamBandwidth
 
 _VOLTA = (7, 0)
+_BLACKWELL = (10, 0)
 _READ_SHARE_OF_PEAK = 0.75
 """What a plain streaming read reaches."""
 
@@ -27,7 +28,8 @@ def gpu_device(gpu: Gpu, host: Host) -> GpuDevice | None:
     """None for a card whose bandwidth nothing tells."""
     memory = card_memory(gpu.card, gpu.vram_total_bytes)
     if memory.bytes_per_s:
-        return GpuDevice(family_of(gpu.card), memory.bytes_per_s)
+        is_jetson = gpu.card.unified and (gpu.card.compute_capability or _BLACKWELL) < _BLACKWELL
+        return GpuDevice(family_of(gpu.card), memory.bytes_per_s, guessed=is_jetson)
     if not gpu.card.unified:
         return None
     ram = cpu_device(host, host.processor.logical_cpus / 2)

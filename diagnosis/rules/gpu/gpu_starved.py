@@ -6,6 +6,7 @@ from spilltop.diagnosis.activity.moment import ENOUGH_S
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.cpu import PhaseProfile
 from spilltop.diagnosis.frame.finding import Severity
+from spilltop.diagnosis.memory.room import free_bytes
 from spilltop.diagnosis.rules import workload
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
@@ -21,7 +22,7 @@ from spilltop.diagnosis.rules.gpu_meters import (
 )
 from spilltop.diagnosis.rules.leads import Lead, Odds, suspecting
 from spilltop.diagnosis.rules.slow_settings import TOP_K, slow_settings
-from spilltop.diagnosis.text import size
+from spilltop.diagnosis.text import GIB, size
 from spilltop.probes.readings.builds import build_has
 
 # Of the GPUs together. Healthy decode has sm above 60%, unless the model is tiny.
@@ -34,6 +35,9 @@ WAITING_SHARE = 0.6
 TINY_MODEL_SM_PERCENT = 25  # Even the smallest keeps the fastest GPU this busy.
 TOKEN_OVERHEAD_S = 0.002  # Launching kernels and choosing a token take up to this, at best.
 DEFAULT_UBATCH = 512
+LONG_PREFILL_S = 10
+PROJECTOR_BYTES = 2 * GIB  # with its buffers
+CROWD_CPUS = 24  # So many threads can spend longer meeting than working.
 
 _Cause = tuple[Severity, str, tuple[Fix, ...]]
 """With no fixes, the cause is not known."""
@@ -55,7 +59,8 @@ def judge(case: Case) -> Answer:
     if max(sm, peak) >= BUSY_SM_PERCENT or (mem or 0) >= BUSY_MEM_PERCENT:
         return CLEAR
     profile = workload.latest_profile(case)
-    cause = _in_sampling(profile) or _by_design(case, sm, profile) or _on_the_cpu(case, profile)
+    cause = _in_sampling(profile) or _prefill_kept_off(case) or _by_design(case, sm, profile)
+    cause = cause or _on_the_cpu(case, profile)
     if cause is None and _comes_in_bursts(case):
         return CannotTell("the requests are too short for the GPU's meters")
     severity, why, fixes = cause or _unexplained(case)
@@ -102,11 +107,33 @@ def _in_sampling(profile: PhaseProfile | None) -> _Cause | None:
     return "warning", why, fixes
 
 
+def _prefill_kept_off(case: Case) -> _Cause | None:
+    """By a flag, for long, and where the GPU could well take it."""
+    flags, request = case.server.launch.flags, case.requests[-1] if case.requests else None
+    if case.evidence.work.moments[-1].phase != "prefill" or request is None:
+        return None
+    if case.now.time - request.start_time < LONG_PREFILL_S:
+        return None
+    free = min(free_bytes(gpu) or 0 for gpu in case.gpus)
+    if "--no-mmproj-offload" in flags and free >= PROJECTOR_BYTES:
+        fix = Fix("has the GPU encode images", remove=("--no-mmproj-offload",))
+        return "warning", ", as the projector is kept on the CPU", (fix,)
+    placement, tokens = case.footprint.placement, request.prefilled_tokens or 0
+    on_cpu = placement and placement.cpu_weight_bytes
+    if "--no-op-offload" in flags and on_cpu and tokens >= DEFAULT_UBATCH:
+        fix = Fix("has the GPU prefill long prompts", remove=("--no-op-offload",))
+        return "warning", ", as prefill is kept on the CPU", (fix,)
+    return None
+
+
 def _by_design(case: Case, sm: float, profile: PhaseProfile | None) -> _Cause | None:
     placement = case.footprint.placement
     if placement and placement.cpu_weight_bytes:  # partial-offload judges that design
         why = f", as the CPU holds {size(placement.cpu_weight_bytes)} of weights"
         return "info", why, (Fix("only fewer weights on the CPU, or faster RAM, changes that"),)
+    if placement is None and case.footprint.settings.moves_tensors:
+        fix = Fix("leave fewer there, if VRAM is free")
+        return "info", ", as its flags keep weights on the CPU", (fix,)
     if flags := workload.side_model_cpu_flags(case):
         fix = Fix(step="put it on the GPU too, if there is room", remove=flags)
         return "info", ": a projector or draft is on the CPU", (fix,)
@@ -165,12 +192,7 @@ def _leads(case: Case) -> Iterator[Lead]:
         fix = Fix("look for layers left on the CPU, and make room for them")
         yield Lead(Odds.COMMON, "layers are left on the CPU", why, check, fix)
     if cpus >= COMPUTING_CPUS:
-        yield from unseen_cache_type(case)
-        why = f"{cpus:.1f} CPUs work, where feeding a GPU takes one"
-        check, fix = "the log's `graph splits` is far above 2", Fix("use a newer build")
-        yield Lead(Odds.COMMON, "the CPU computes what the GPU has no kernel for", why, check, fix)
-        check = "it is no slower with one thread"
-        yield Lead(Odds.COMMON, "spinning threads wait for each other", why, check, FEWER_THREADS)
+        yield from _busy_cpus(case, cpus)
     old = build_has(case.server, "-fa on") is False
     yield Lead(
         Odds.COMMON if old else Odds.POSSIBLE,
@@ -196,6 +218,23 @@ def _leads(case: Case) -> Iterator[Lead]:
     )
 
 
+def _busy_cpus(case: Case, cpus: float) -> Iterator[Lead]:
+    settings = case.footprint.settings
+    why = f"{cpus:.1f} CPUs work, where feeding a GPU takes one"
+    plain_cache = {settings.cache_type_k, settings.cache_type_v} == {"f16"}
+    yield from unseen_cache_type(case)
+    if plain_cache and settings.flash_attention and case.footprint.backend not in ("CUDA", None):
+        fix = Fix("avoids a missing kernel, but takes more VRAM", {"--flash-attn": "off"})
+        check = "one CPU works without flash attention"
+        yield Lead(Odds.COMMON, "flash attention falls back on the CPU", why, check, fix)
+    check, fix = "the log's `graph splits` is far above 2", Fix("use a newer build")
+    yield Lead(Odds.COMMON, "the CPU computes what the GPU has no kernel for", why, check, fix)
+    if plain_cache and case.footprint.placement:  # Else they may well have work to do.
+        odds = Odds.SHOWN if cpus >= CROWD_CPUS else Odds.COMMON
+        check = "it is no slower with one thread"
+        yield Lead(odds, "spinning threads wait for each other", why, check, FEWER_THREADS)
+
+
 RULE = Rule(
     "gpu-starved",
     "STARVED",
@@ -208,6 +247,7 @@ RULE = Rule(
         "cpu-fallback",
         "driver-spill",
         "pcie-bound",
+        "spare-gpu",
         "partial-offload",
         "op-on-cpu",
         "cpu-quota",

@@ -132,5 +132,8 @@ def _larger_batch(case: Case) -> Fix | None:
 
 
 RULE = Rule(
-    "pcie-bound", "PCIE BOUND", judge, symptom_of=("thrashing", "driver-spill", "partial-offload")
+    "pcie-bound",
+    "PCIE BOUND",
+    judge,
+    symptom_of=("thrashing", "driver-spill", "spare-gpu", "partial-offload"),
 )

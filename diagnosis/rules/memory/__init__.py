@@ -10,5 +10,6 @@ MODULES = (
     "ram_tight",
     "context_oversized",
     "needless_split",
+    "spare_gpu",
     "gpu_asleep",
 )

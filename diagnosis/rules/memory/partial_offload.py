@@ -21,6 +21,7 @@ from spilltop.diagnosis.text import MIB, counted, plain, size
 # A title omits the layers if the CPU's share of the bytes is this far above its share of them.
 MISLEADING_GAP = 0.3
 DRAFTING_SHARE = 0.5  # of the weights on the CPU: drafting that holds this much is their cause
+SHORT_DRAFT_TOKENS = 2
 # Bits a weight, of the quants that are still worth running.
 QUANTS = (
     ("Q6_K", 6.6),
@@ -51,6 +52,10 @@ def judge(case: Case) -> Answer:
     footprint, placement = case.footprint, case.footprint.placement
     if not case.traits.runs_gguf or case.phase in ("loading", "sleeping"):
         return None
+    if placement is None and footprint.gpu_in_use and not footprint.settings.kv_on_gpu:
+        fix = Fix("keeps it on the GPU, if there is room", remove=("--no-kv-offload",))
+        title = f"The KV cache is on the CPU: set by {case.dialect.name('--no-kv-offload')}"
+        return Firing("warning", title, tuple(map(advice.describe_vram, case.gpus)), (fix,))
     if placement is None:
         return CannotTell("nothing readable shows where the weights are")
     if placement.gpu_layers == 0:
@@ -158,6 +163,11 @@ def _drafting_to_blame(planner: Planner, smaller_caches: list[Fix]) -> _Cause | 
     none = without_drafting(planner.shape, now, planner.room, by_experts)
     dropped = planner.fix(none, "gives that to the layers; time it both ways")
     fixes = (*([planner.fix(fewer)] if fewer else []), *smaller_caches[:1], dropped)
+    short = replace(now, drafting=replace(now.drafting, tokens=SHORT_DRAFT_TOKENS))
+    long_bytes, short_bytes = (budget_of(planner.split, s).vram.total_bytes for s in (now, short))
+    if not fewer and (freed := long_bytes - short_bytes) >= planner.shape.layers[0].weight_bytes:
+        text = f"frees {size(freed)} for more layers"
+        fixes += (Fix(text, {"--spec-draft-n-max": SHORT_DRAFT_TOKENS}),)
     name = "MTP" if now.drafting.mtp else "the draft model"
     return _Cause(f"{name} takes {size(held)}", (*fixes, _smaller_model(planner)))
 
@@ -307,4 +317,6 @@ def _evidence(case: Case, placement: Placement, planner: Planner | None) -> tupl
     return tuple(lines)
 
 
-RULE = Rule("partial-offload", "OFFLOAD", judge, immediate=True, symptom_of=("vram-contention",))
+RULE = Rule(
+    "partial-offload", "OFFLOAD", judge, immediate=True, symptom_of=("vram-contention", "spare-gpu")
+)

@@ -150,3 +150,38 @@ def test_a_tiny_batch_is_named_whatever_the_meters_say():
     scene = scene_of(line="-ngl 99 -ub 16")
     prefill_then_decode(scene, 700)
     assert scene.frame.verdict.finding_id == "small-batch"
+
+
+def test_the_small_waits_of_many_threads_do_not_add_up_to_a_rival():
+    scene = scene_of(line="-ngl 0", cores=64)
+    decode_at(scene, 100, 1, threads=64, waiting=0.3, gpu=meters(0, 0))
+    assert not any("other work" in each.cause for each in scene.finding(SLOW).suspects)
+
+
+@pytest.mark.parametrize(
+    ("line", "warnings"), [("--n-cpu-moe 20", set()), ("--no-kv-offload", {"partial-offload"})]
+)
+def test_with_no_header_the_flags_say_why_the_gpu_waits(line, warnings):
+    scene = scene_of(b.QWEN3_30B_A3B, f"-ngl 99 {line}", model=None, image=None)
+    frame = decode_at(scene, 100, 25, threads=8, gpu=meters(20, 10))
+    assert {f.id for f in frame.findings if f.severity != "info" and not f.caused_by} == warnings
+
+
+@pytest.mark.parametrize(("version", "finding_id"), [("b5000", "deep-context"), ("b9000", SLOW)])
+def test_flash_attention_is_off_in_a_build_that_has_to_be_asked_for_it(version, finding_id):
+    scene = scene_of(line="-ngl 99 -c 32768", props=Props(slots=1, version=version))
+    decode_at(scene, 30_000, 25)
+    assert scene.warnings() == {finding_id}
+
+
+@pytest.mark.parametrize(
+    ("blueprint", "line"),
+    [(b.GEMMA3_27B, "--no-mmproj-offload"), (b.GPT_OSS_120B, "--no-op-offload --n-cpu-moe 28")],
+)
+def test_a_flag_that_keeps_a_long_prefill_off_the_gpu_is_warned_of(blueprint, line):
+    scene = scene_of(blueprint, f"-ngl 99 -c 8192 {line}")
+    rates = {"gpu": meters(2, 1), "threads": 8, "tokens_per_s": 60, "prefill_reported": True}
+    scene.play("prefill", 6, **rates)
+    assert not scene.warnings()
+    scene.play("prefill", 10, **rates)
+    assert scene.finding("gpu-starved").fix_remove == (line.split()[0],)
