@@ -88,9 +88,8 @@ class RequestFacts:
     def take_changed(self) -> list[LoggedRequest]:
         """In the order in which they began."""
         changed, self._changed = self._changed, set()
-        if not changed:
-            return []
-        return [with_prompt_size(r) for task, r in self._requests.items() if task in changed]
+        tasks = self._requests.keys() & changed if len(changed) < 2 else self._requests
+        return [with_prompt_size(self._requests[task]) for task in tasks if task in changed]
 
     def _add_unnamed(self, message: str) -> bool:
         request = self._unnamed.add(message)

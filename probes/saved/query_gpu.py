@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Link, Throttle
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.saved.dmon.table import DECORATION, MOST_GPUS, number
 from spilltop.probes.saved.meters import selection_by_meters
 from spilltop.probes.saved.text import UNDATED, SavedFileError, Text
@@ -108,8 +107,8 @@ def query_gpu_samples(text: Text) -> Iterator[Sample]:
             step_s = (stamp or 0) - wall_time
             elapsed_s += step_s if 0 < step_s <= _LONGEST_STEP_S else table.delay_s
         wall_time = stamp or (wall_time + table.delay_s if wall_time else UNDATED.timestamp())
-        source = SourceStatus("query-gpu log", "ok", text.note)
-        yield Sample(elapsed_s, wall_time, survey=GpuSurvey(gpus), sources=(source,))
+        sources = text.sources("query-gpu log")
+        yield Sample(elapsed_s, wall_time, survey=GpuSurvey(gpus), sources=sources)
     if wall_time is None:
         raise SavedFileError("no row has a value for each column of the --query-gpu header")
 

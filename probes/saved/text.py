@@ -14,6 +14,8 @@ from datetime import datetime
 from itertools import chain
 from pathlib import Path
 
+from spilltop.probes.readings.source import SourceStatus
+
 LONGEST_LINE = 4096
 """The rest of a longer line is dropped."""
 OPENING_CHARACTERS = 256 << 10
@@ -22,6 +24,9 @@ UNDATED = datetime(1970, 1, 2)
 SKIPPED = "\f"
 """Stands as a line wherever some are left out."""
 
+_SKIPPED_PART = SourceStatus(
+    "part of the file", "missing", "it is long, and only --full reads all of it"
+)
 _REPORT_EVERY = 1 << 16
 _SPACING = 1.15  # each block that is read for its place alone lies this much further in
 _FIRST_OF_A_KIND = 2
@@ -65,13 +70,13 @@ class Text:
         self._source, self._full, self._on_progress = file, full, on_progress
         self._reported = 0
         self._opening: list[str] = []
-        self.skipped = False
+        self._skipped = False
         self.unwrap: Callable[[str], str] = str
         """Takes off what stands around each line."""
 
-    @property
-    def note(self) -> str:
-        return "a long file, read in part; --full reads all of it" if self.skipped else ""
+    def sources(self, name: str, detail: str = "") -> tuple[SourceStatus, ...]:
+        read = SourceStatus(name, "ok", detail)
+        return (read, _SKIPPED_PART) if self._skipped else (read,)
 
     def opening(self) -> Iterator[str]:
         """The first lines, which `lines` gives again. A pipe is read no further than is asked."""
@@ -119,7 +124,7 @@ class Text:
             while len(passed) > blocks:
                 pass_over(passed.popleft())
             if gap:
-                self.skipped = True
+                self._skipped = True
                 yield from (SKIPPED, *set_up, SKIPPED)
             yield from passed
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Throttle
 from spilltop.probes.readings.sample import Sample
-from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.saved.dmon.table import Row, Table, number
 from spilltop.probes.saved.meters import selection_by_meters
 from spilltop.probes.saved.text import UNDATED, Text, open_text
@@ -43,10 +42,10 @@ def dmon_samples(text: Text) -> Iterator[Sample]:
                 silent_rows[index] += 1
             lost = silent_rows.get(index, 0) >= _SILENT_ROWS_WHEN_LOST
             gpus.append(Gpu(gpu.card, "lost") if lost else gpu)
-        detail = f"incomplete rows skipped: {table.skipped}" if table.skipped else text.note
-        source = SourceStatus("dmon log", "ok", detail)
+        detail = f"incomplete rows skipped: {table.skipped}" if table.skipped else ""
+        sources = text.sources("dmon log", detail)
         survey = GpuSurvey(tuple(gpus))
-        yield Sample(clock.elapsed_s, clock.now.timestamp(), survey=survey, sources=(source,))
+        yield Sample(clock.elapsed_s, clock.now.timestamp(), survey=survey, sources=sources)
 
 
 def _rounds(rows: Iterable[Row]) -> Iterator[list[Row]]:

@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from spilltop.probes.saved.text import SavedFileError
 
@@ -132,6 +133,7 @@ def _torn(line: str, widths: tuple[int, int]) -> bool:
     return not line.endswith("\n") and "  " in line and len(line.rstrip()) < widths[0] == widths[1]
 
 
+@lru_cache(maxsize=4096)
 def number(cell: str) -> float | None:
     """dmon prints whole numbers, so a mark before three digits is a spreadsheet's grouping."""
     found = _NUMBER.fullmatch(cell)

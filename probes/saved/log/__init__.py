@@ -9,7 +9,6 @@ from spilltop.probes.logs.lines import unwrap
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Vendor
 from spilltop.probes.readings.log import LoggedDevice, LoggedRequest
 from spilltop.probes.readings.sample import Sample, Server
-from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.saved.log.clock import Clock
 from spilltop.probes.saved.log.server import SavedServer
 from spilltop.probes.saved.prefix import Prefix
@@ -163,8 +162,8 @@ class _Reader:
         self._shown[server] = server.reading(at, (), last=last)
         self._now, wall_time = at, max(self._clocks[server].wall_time(at), 0)
         survey = _survey(reading.load.devices)
-        source = SourceStatus("saved log", "ok", self._text.note)
-        self._ready.append(Sample(at, wall_time, None, survey, servers, (source,)))
+        sources = self._text.sources("saved log")
+        self._ready.append(Sample(at, wall_time, None, survey, servers, sources))
 
 
 def _after_prefill(request: LoggedRequest) -> LoggedRequest:

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from spilltop.diagnosis.engine import Diagnosis
-from spilltop.output.summary import sum_up
+from spilltop.output.summary import in_words, sum_up
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.saved.text import SavedFileError
 from tests.probes.logs.test_parser import LOGS
@@ -262,7 +262,7 @@ def test_a_long_log_is_read_in_part_with_its_crash_its_last_load_and_its_end(rea
     filler = "srv  update_slots: all slots are idle\n" * 40_000
     earlier = filler.join([LOGS["8224"], "", CRASH + LOGS["9222"], LOGS["8224-offload"], ""])
     samples = read(earlier + "\n".join(IK.splitlines()[3:5]))
-    assert "read in part" in samples[-1].sources[0].detail
+    assert "--full" in in_words(summed_up(samples[-8:]))
     assert "out-of-memory" in {
         s.log.ending.kind for x in samples for s in x.servers if s.log.ending
     }
