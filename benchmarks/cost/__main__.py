@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.cost import day, first_frame, restarts, scale, side_by_side, slowdown
+from benchmarks.cost import big_files, day, first_frame, restarts, scale, side_by_side, slowdown
 from benchmarks.cost.results import Target, table
 from benchmarks.cost.rig import Rig
 from tests.support.programs import ROOT
@@ -19,6 +19,7 @@ PARTS = {
     "scale": scale.measure,
     "day": day.measure,
     "restarts": restarts.measure,
+    "big-files": big_files.measure,
 }
 
 
