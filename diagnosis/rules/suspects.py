@@ -129,7 +129,8 @@ def _cores(signs: _Signs) -> _Weighed:
     case, decode = signs.case, signs.case.evidence.decode
     cores, threads, flag = case.server.cores, busy_threads(case), case.dialect.name("--threads")
     waiting = decode.median(lambda moment: moment.cpu.cpus_waiting) or 0
-    if waiting >= max(WAITING_CPUS, WAITING_SHARE * (threads or 0)):
+    crowded = cores and threads and threads > cores.physical  # They wait for each other.
+    if waiting >= max(WAITING_CPUS, WAITING_SHARE * (threads or 0)) and not crowded:
         why = f"its threads wait {waiting:.1f} s a second for a CPU"
         yield 0.8, Suspect("other work on its cores", why, "look for it in `top`")
     if signs.cpu_share < 0.2:

@@ -14,6 +14,8 @@ _READ_SHARE_OF_PEAK = 0.75
 """What a plain streaming read reaches."""
 
 _SERVER = re.compile(r"EPYC|Xeon|Threadripper|Virtual|KVM|i9-[0-9]+XE?\b", re.IGNORECASE)
+_LOW_POWER = re.compile(r"\b(Atom|Celeron|Pentium|[NJ][0-9]{2,4})\b")
+"""Small cores with narrow registers on one channel of RAM, whatever instructions they know."""
 _WIDE_BUS = re.compile(r"Ryzen AI Max|\bM[1-9] (Pro|Max|Ultra)", re.IGNORECASE)
 _WIDE_BUS_BYTES_PER_S = 200e9
 _SERVER_CPU_BYTES_PER_S = 2.5e9
@@ -72,6 +74,8 @@ def shares_of(gpus: Sequence[Gpu], tensor_split: Sequence[float]) -> list[float]
 
 def _vectors(processor: Processor) -> Vectors:
     features = set(processor.features)
+    if "avx2" in features and _LOW_POWER.search(processor.name):
+        return "narrow"
     if features & {"avx512_vnni", "avx_vnni", "i8mm"}:
         return "vnni"
     if features & {"avx2", "sve"}:

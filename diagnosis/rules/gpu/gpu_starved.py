@@ -131,6 +131,8 @@ def _by_design(case: Case, sm: float, profile: PhaseProfile | None) -> _Cause | 
     if placement and placement.cpu_weight_bytes:  # partial-offload judges that design
         why = f", as the CPU holds {size(placement.cpu_weight_bytes)} of weights"
         return "info", why, (Fix("only fewer weights on the CPU, or faster RAM, changes that"),)
+    if not case.footprint.settings.kv_on_gpu:  # and this one
+        return "info", ", as the CPU holds the KV cache", (Fix("keep it on the GPU, if it fits"),)
     if placement is None and case.footprint.settings.moves_tensors:
         fix = Fix("leave fewer there, if VRAM is free")
         return "info", ", as its flags keep weights on the CPU", (fix,)
@@ -159,9 +161,8 @@ def _has_tiny_batches(case: Case) -> bool:
 
 def _on_the_cpu(case: Case, profile: PhaseProfile | None) -> _Cause | None:
     """With every layer on the GPU, several busy CPUs are the fault."""
-    settings = case.footprint.settings
     cpus = _cpus_used(case)
-    if case.footprint.placement is None or not settings.kv_on_gpu:
+    if case.footprint.placement is None:
         return None
     if workload.share_of(profile, "barrier") >= WAITING_SHARE:
         fixes = (FEWER_THREADS, Fix("use fewer threads"))

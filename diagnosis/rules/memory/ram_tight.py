@@ -45,8 +45,9 @@ def judge(case: Case) -> Answer:
         return CLEAR
     need, supply = shortage
     bound = f"the limit in {plain(supply.limit_file)}" if supply.limit_file else "the free RAM"
+    slim = need.total_bytes * SLIM_HEADROOM > supply.size_bytes
     return Firing(
-        "warning" if need.total_bytes * SLIM_HEADROOM > supply.size_bytes else "info",
+        "warning" if slim and not _gets_by(case, shortage) else "info",
         f"The model needs {size(need.total_bytes)} of RAM and can get {size(supply.size_bytes)}",
         (
             f"in RAM: weights {size(need.weight_bytes)}, KV cache {size(need.kv_bytes)}",
@@ -55,6 +56,14 @@ def judge(case: Case) -> Answer:
         ),
         _fixes(case, shortage),
     )
+
+
+def _gets_by(case: Case, shortage: Shortage) -> bool:
+    """It fits, and has decoded with no page read back. Under a limit, it could yet be killed."""
+    need, supply = shortage
+    decode = case.evidence.decode
+    faults = decode.median(lambda moment: moment.cpu.major_faults_per_s) if decode.enough else None
+    return faults == 0 and need.total_bytes <= supply.size_bytes and not supply.limit_file
 
 
 def _need(case: Case) -> Usage | None:

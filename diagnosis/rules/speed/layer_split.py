@@ -4,8 +4,10 @@ from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.memory.search import is_whole
 from spilltop.diagnosis.rules.base import CLEAR, Answer, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.probes.readings.gpu import Card
 
 WORTH_OFFERING = 1.15
+LEAST_LINK_BYTES_PER_S = 3.5e9  # PCIe 3.0 x4. A tensor split crosses it twice a layer.
 TENSOR_SPLIT = Fix("makes them work at once", {"--split-mode": "tensor", "--flash-attn": "on"})
 # The beginnings of the names that llama.cpp refuses: llm_arch_supports_sm_tensor.
 _NO_TENSOR_SPLIT = (
@@ -15,6 +17,10 @@ _NO_TENSOR_SPLIT = (
 )  # fmt: skip
 
 
+def _is_well_linked(card: Card) -> bool:
+    return card.slot_link is None or (card.slot_link.bytes_per_s or 0) >= LEAST_LINK_BYTES_PER_S
+
+
 def judge(case: Case) -> Answer:
     split, settings = case.footprint.split, case.footprint.settings
     if len(case.gpus) < 2 or split is None or settings.split_mode != "layer":
@@ -22,6 +28,7 @@ def judge(case: Case) -> Answer:
     possible = (
         is_whole(split, settings)
         and len({gpu.card.name for gpu in case.gpus}) == 1  # or all would wait for the slowest
+        and all(_is_well_linked(gpu.card) for gpu in case.gpus)
         and not split.shape.model.architecture.startswith(_NO_TENSOR_SPLIT)
         and case.dialect.adapt(TENSOR_SPLIT)
     )

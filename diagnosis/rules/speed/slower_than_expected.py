@@ -19,6 +19,7 @@ from spilltop.diagnosis.text import speed as pace
 
 # One healthy machine in ten is under the range, so a note waits until it is clearly so.
 NOTED_SHARE_OF_LOW = 0.8
+NOTED_SHARE = 0.5  # Of the expected speed. A range that reaches down so far needs no margin.
 
 
 def judge(case: Case) -> Answer:
@@ -60,7 +61,9 @@ def _severity(
     lowest = (case.speed.at_deepest or budget).low_tokens_per_s
     if case.speed.is_far_too_slow or (pointed_at and measured < NOTED_SHARE_OF_LOW * lowest):
         return "warning"
-    clearly = measured < NOTED_SHARE_OF_LOW * budget.low_tokens_per_s
+    clearly = measured < max(
+        NOTED_SHARE_OF_LOW * budget.low_tokens_per_s, NOTED_SHARE * budget.tokens_per_s
+    )
     return "info" if clearly or (pointed_at and measured < lowest) else None
 
 

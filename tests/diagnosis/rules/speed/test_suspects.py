@@ -5,8 +5,10 @@ import pytest
 from msgspec.structs import replace
 
 from spilltop.probes.readings.api import Props
+from spilltop.probes.readings.gpu import Link
 from spilltop.probes.readings.log import LoggedRequest
-from tests.diagnosis.rules.speed.test_speed_rules import BUSY, decode_at, scene_of
+from spilltop.probes.readings.system import Processor
+from tests.diagnosis.rules.speed.test_speed_rules import BUSY, CURRENT, decode_at, scene_of
 from tests.support import blueprints as b
 from tests.support.rigs import meters
 
@@ -185,3 +187,26 @@ def test_a_flag_that_keeps_a_long_prefill_off_the_gpu_is_warned_of(blueprint, li
     assert not scene.warnings()
     scene.play("prefill", 10, **rates)
     assert scene.finding("gpu-starved").fix_remove == (line.split()[0],)
+
+
+@pytest.mark.parametrize(("name", "warned"), [("Intel(R) N100", False), ("Core i3-12100", True)])
+def test_small_cores_are_not_held_to_a_desktops_speed(name, warned):
+    processor = Processor(name, 4, ("avx", "avx2", "avx_vnni"))
+    scene = scene_of(line="-ngl 0", cores=4, processor=processor, gpus=())
+    decode_at(scene, 100, 2, threads=4, gpu=None)
+    assert bool(scene.warnings()) == warned
+
+
+def test_a_tensor_split_is_not_offered_across_one_lane():
+    card = {"slot_link": Link(3, 1)}
+    scene = scene_of(b.LLAMA_70B, "-ngl 99 -c 4096", (24, 24), card, props=CURRENT)
+    decode_at(scene, 100, 18, gpu=meters(49, 42))
+    assert not scene.finding("layer-split")
+
+
+@pytest.mark.parametrize(("faults", "severity"), [(0, "info"), (3, "warning")])
+def test_tight_ram_is_only_a_note_once_decode_is_seen_not_to_page(faults, severity):
+    scene = scene_of(b.LLAMA_70B, "-ngl 0 -c 4096", gpus=(), ram_available=41 << 30)
+    assert scene.play("idle", 3).findings[0].severity == "warning"
+    decode_at(scene, 100, 1, 14, threads=8, gpu=None, major_faults=faults)
+    assert scene.finding("ram-tight").severity == severity
