@@ -39,7 +39,8 @@ cmake -S "$work/source" -B "$work/build" -G Ninja --log-level=WARNING \
     -DGGML_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES="$architectures" -DGGML_CUDA_NCCL=OFF \
     -DCMAKE_CUDA_FLAGS="$headers" \
     -DGGML_CUDA_FA_QUANTS='f16-f16;q8_0-q8_0' -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF \
-    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF ||
+    refuse "CMake failed. The CUDA toolkit must have cuBLAS, or Python must have PyTorch"
 
 # One run of nvcc can take 2 GiB.
 jobs=$(awk -v cores="$(nproc)" '/^MemAvailable/ {

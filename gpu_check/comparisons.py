@@ -13,6 +13,9 @@ from spilltop.diagnosis.text import MIB
 
 Outcome = Literal["match", "MISMATCH", "not made"]
 SIMULATED_SPEED = "a simulated card has no real speed"
+SIMULATED_COST = "a toy model on a simulated card has no real cost"
+ONLY_LOGGED = "this build tells it only in its log"
+FOUND_BY_COST = ("deep-context",)
 # True of a software GPU that is called a GeForce.
 SIMULATED_FAULTS = ("slower-than-expected", "cpu-contention")
 
@@ -69,6 +72,7 @@ BUFFERS = (
     ("compute buffer, MiB", "compute", "compute_bytes", Tolerance(0, 0.25, 1)),
 )
 MEASURED_SPEED = Tolerance(0.15, 0.15)
+PREFILL_SPEED = Tolerance(0.25, 0.25)
 PREDICTED_SPEED = Tolerance(0.3, 0.4)
 
 
@@ -106,8 +110,11 @@ def memory(seen: Observation) -> Iterator[Comparison]:
 
 
 def prefill_speed(seen: Observation) -> Comparison:
-    ours = seen.server.recent_tokens_per_s.get("prefill")
-    return figure("measured prefill, tok/s", ours, seen.prefill_tokens_per_s, Tolerance(0.25, 0.25))
+    """As it stood at the end, since a slow prefill can outlast the steady part."""
+    servers = (each for frame in seen.frames for each in frame.servers if each.pid == seen.pid)
+    ours = [*servers][-1].recent_tokens_per_s.get("prefill")
+    compared = figure("measured prefill, tok/s", ours, seen.prefill_tokens_per_s, PREFILL_SPEED)
+    return compared if ours or seen.tells_depth else not_made(compared, ONLY_LOGGED)
 
 
 def measured_speed(seen: Observation) -> Comparison:
@@ -136,7 +143,8 @@ def predicted_speed(fix: Finding, after: Observation) -> Iterator[Comparison]:
 
 def depth(seen: Observation) -> Comparison:
     tolerance = Tolerance(margin=seen.answers[-1].predicted_n + 16)
-    return figure("depth, tokens", seen.server.speed.depth_tokens, seen.depth_tokens, tolerance)
+    compared = figure("depth, tokens", seen.server.speed.depth_tokens, seen.depth_tokens, tolerance)
+    return compared if seen.tells_depth else not_made(compared, ONLY_LOGGED)
 
 
 def healthy(seen: Observation) -> Comparison:
@@ -156,7 +164,10 @@ def warns_of(seen: Observation, finding_id: str) -> Comparison:
     else:
         ours = f"not raised: {seen.server.verdict.unchecked.get(finding_id, 'it saw no fault')}"
     outcome = _outcome(found is not None and found.severity != "info")
-    return Comparison("the fault", ours, finding_id, "a warning or worse", outcome)
+    compared = Comparison("the fault", ours, finding_id, "a warning or worse", outcome)
+    is_by_cost = found is not None or finding_id in FOUND_BY_COST
+    excused = seen.simulated and outcome == "MISMATCH" and is_by_cost
+    return not_made(compared, SIMULATED_COST) if excused else compared
 
 
 def no_false_alarm(seen: Observation, true: Collection[str] = ()) -> Comparison:

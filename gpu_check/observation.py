@@ -20,6 +20,7 @@ class Observation:
     answers: list[Timings]
     allocated: Allocated
     held_bytes: int | None
+    tells_depth: bool = True
 
     @property
     def servers(self) -> list[ServerFrame]:

@@ -15,7 +15,7 @@ from tests.support.programs import VULKAN_BUILD, llama, software_gpu
 # fmt: off
 SMALL = replace(
     LLAMA_3B, name="small", blocks=2, width=256, feed_forward=256, heads=4, kv_heads=1,
-    head_size=64, vocabulary=512,
+    head_size=64, vocabulary=4096,
 )
 # fmt: on
 PLAN = Plan(
@@ -23,8 +23,11 @@ PLAN = Plan(
     experts=replace(SMALL, name="experts", architecture="qwen3moe", experts=8, experts_used=2),
     deep_context=1280,
     rival=replace(SMALL, name="rival", blocks=1),
-    prompt_tokens=128,
+    context=1024,
+    prompt_tokens=64,
 )
+# The Vulkan build is too old to tell its prefill in /slots.
+SERVER_SETTINGS = {"LLAMA_ARG_THREADS": "1", "LLAMA_ARG_ENDPOINT_METRICS": "1"}
 READINGS: dict[Work | None, SimulatedGpu] = {
     None: SimulatedGpu(),
     "decode": SimulatedGpu(sm=95, mem=85, rx=40e6, tx=20e6, power_w=150),
@@ -43,7 +46,7 @@ class SimulatedCard:
     def __init__(self, folder: Path) -> None:
         self._gpu = SimulatedGpu()
         self._nvml = NvmlStandIn(folder)
-        self.server_env: dict[str, str] = software_gpu() | {"LLAMA_ARG_THREADS": "1"}
+        self.server_env: dict[str, str] = software_gpu() | SERVER_SETTINGS
         self.watcher_env: dict[str, str] = self._nvml.env
 
     def free_bytes(self) -> int:

@@ -97,6 +97,10 @@ class Server:
             raise CheckError(f"a request failed: {answer.text}")
         return msgspec.json.decode(answer.content, type=_Answer).timings
 
+    def tells_depth(self) -> bool:
+        """Builds before mid-2026 leave a slot's length out of /slots."""
+        return '"n_prompt_tokens"' in self._client.get("/slots").text
+
     def stop(self) -> None:
         """Gently, as a user would: spilltop takes a kill for a crash."""
         end(self._process)

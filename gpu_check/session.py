@@ -28,6 +28,7 @@ from tests.support.blueprints import Blueprint
 
 ROOT = Path(__file__).parents[1]
 ANSWER_S = 4
+FRAMES_LAG_S = 2.5  # until spilltop has shown the last request's end
 LONGEST_ANSWER_TOKENS = 1000
 # Variables that would change a server behind the scene's back.
 _SERVER_SETTINGS = ("LLAMA_", "GGML_", "CUDA_")
@@ -128,6 +129,7 @@ class Session(ExitStack):
             measured = time.time()
             held_bytes = setup.card.held_bytes(server.pid)
         self.announce(None)
+        time.sleep(FRAMES_LAG_S)
         setup.log(f"{self._name}: dmon in {work}", dmon)
         frames = [frame for frame in self._read_frames() if frame.time >= began]
         steady = [frame for frame in frames if settled <= frame.time <= measured]
@@ -143,6 +145,7 @@ class Session(ExitStack):
             answers=answers[warm_up:] or answers,
             allocated=allocated(server.log),
             held_bytes=held_bytes,
+            tells_depth=server.tells_depth(),
         )
 
     @contextmanager

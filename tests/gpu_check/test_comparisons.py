@@ -148,3 +148,16 @@ def test_the_report_holds_no_home_folder_and_no_markup_from_outside():
     assert "`@someone`" in text
     assert "<img src=x>`" in text
     assert "simulated" in text
+
+
+def test_a_prefill_that_outlasts_the_steady_part_is_judged_at_its_end():
+    steady, ended = observed(), observed(changed(SERVER, recent_tokens_per_s={"prefill": 410}))
+    assert compare.prefill_speed(steady).outcome == "MISMATCH"
+    seen = replace(steady, frames=steady.frames + ended.frames)
+    assert compare.prefill_speed(seen).outcome == "match"
+
+
+def test_a_rehearsal_excuses_a_faults_cost_but_not_its_absence():
+    noted = observed(findings=(finding("partial-offload", "info"),), simulated=True)
+    assert compare.warns_of(noted, "partial-offload").outcome == "not made"
+    assert compare.warns_of(noted, "pcie-bound").outcome == "MISMATCH"
