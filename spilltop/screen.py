@@ -43,6 +43,8 @@ def play(
     new_diagnosis: Callable[[], Diagnosis],
     banner: str,
     speed: float,
+    *,
+    at_end: bool = False,
 ) -> None:
     """Each call of `read` must give the same Samples from the first, also two calls at once."""
     from spilltop.tui import app
@@ -50,6 +52,8 @@ def play(
     from spilltop.tui.playback.saved_file import SavedFile
 
     player = Player(SavedFile(read, new_diagnosis), speed)
+    if at_end:
+        player.go_to_newest()
     app.show(player, banner=banner, save_report=_save_report)
 
 

@@ -46,9 +46,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--speed",
         type=_speed,
-        default=1.0,
         metavar="TIMES",
-        help="of the screen's playback (default: 1)",
+        help="of the screen's playback (default: 1; without it, a server's log opens at its end)",
     )
     observe.add_ignore(parser)
 
@@ -68,12 +67,14 @@ def play(path: Path, banner: str, args: argparse.Namespace, *, full: bool = Fals
     with closing(_Progress()) as progress:
         samples = _samples(path, full, progress.show if shows_progress else None)
         first = next(samples)  # a file that cannot be read is refused before the screen opens
+        is_log = any(server.log and server.log.saved for server in first.servers)
         if on_screen:
             read = partial(_samples, path, full)
-            screen.play(read, partial(Diagnosis, args.ignore), banner, args.speed)
+            new_diagnosis = partial(Diagnosis, args.ignore)
+            at_end = is_log and args.speed is None  # its reader wants the answer, not the hours
+            screen.play(read, new_diagnosis, banner, args.speed or 1, at_end=at_end)
             return 0
         frames = Diagnosis(args.ignore).frames(chain([first], samples))
-        is_log = any(server.log and server.log.saved for server in first.servers)
         if args.json or not (args.markdown or is_log):
             lines.print_frames(frames, as_json=args.json)
             return 0

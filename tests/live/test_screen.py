@@ -241,3 +241,13 @@ def test_escapes_and_markup_in_outside_text_stay_text(play):
     model = "[red]a[/]\x1b[2J\nb"
     pane = play(f"show(iter([frame(servers=(server(model={model!r}),))]), banner='demo')")
     assert "[red]a[/]?[2J b" in pane.wait_for("ENDED", "demo").splitlines()[0]
+
+
+def test_a_saved_log_opens_at_its_end(run, tmp_path):
+    (log := tmp_path / "server.log").write_text(
+        "slot launch_slot_: id  0 | task 1 | processing task\n"
+        "slot print_timing: id  0 | task 1 | prompt eval time = 60000.00 ms / 3000 tokens\n"
+        "slot print_timing: id  0 | task 1 |        eval time = 200000.00 ms / 2501 tokens\n"
+        "slot      release: id  0 | task 1 | stop processing: n_tokens = 5500, truncated = 0\n"
+    )
+    run(*SPILLTOP, "replay", log).wait_for("ENDED", "12.5 tok/s")
