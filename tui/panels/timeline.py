@@ -64,8 +64,8 @@ class Timeline:
             return meters, []
         graphed = major[: room - 1]
         rest = [meter for meter in ranked if meter not in graphed]
-        figures = [_in_brief(meter) for meter in sorted(rest, key=lambda meter: not meter.weight)]
-        folded = flow(figures, self._width)[: room - len(graphed)]
+        rest.sort(key=lambda meter: (not meter.weight, meter.figure[1] == FAINT))
+        folded = flow(map(_in_brief, rest), self._width)[: room - len(graphed)]
         return [meter for meter in meters if meter in graphed], folded
 
     def _notes(self) -> list[Span]:
