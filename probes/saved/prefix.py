@@ -12,7 +12,7 @@ _SERVER_LINE = re.compile(
     r"|time=\S+ level=|\[GIN\] |INFO \[ *\w+\] .* timestamp=)"
 )
 _PARTS = re.compile(r"(\d+)|([^\W\d]+)|(\s+)|(.)")
-_SHAPES = {1: r"\d+", 2: r"[^\W\d]+", 3: r"\s*"}
+_SHAPES = {1: r"\d+", 2: r"[^\W\d]+", 3: r"\s+"}
 
 
 class Prefix:

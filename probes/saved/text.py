@@ -16,8 +16,8 @@ from pathlib import Path
 
 from spilltop.probes.readings.source import SourceStatus
 
-LONGEST_LINE = 4096
-"""The rest of a longer line is dropped."""
+LONGEST_LINE = 16 << 10
+"""The rest of a longer line is dropped. The names of all --query-gpu fields take 6 KiB."""
 OPENING_CHARACTERS = 256 << 10
 UNDATED = datetime(1970, 1, 2)
 """Where a file without dates begins: the first day that is after the epoch in every time zone."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from spilltop.probes.logs.lines import unwrap
+from spilltop.probes.logs.lines import LONGEST_LINE, unwrap
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Vendor
 from spilltop.probes.readings.log import LoggedDevice, LoggedRequest
 from spilltop.probes.readings.sample import Sample, Server
@@ -79,7 +79,7 @@ class _Reader:
 
     def samples(self, lines: Iterable[str]) -> Iterator[Sample]:
         for line in lines:
-            self._read(line.rstrip("\n"))
+            self._read(line[:LONGEST_LINE].rstrip("\n"))
             if self._ready:
                 yield from self._take()
         for server in self._servers.values():

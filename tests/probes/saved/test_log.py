@@ -284,13 +284,17 @@ def test_anything_else_is_told_what_is_accepted(read, content):
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(
-    st.sampled_from([KOBOLD, LM_STUDIO, IK, OLD_OLLAMA, WHOLE_MOE, *sorted(LOGS.values())]),
+    st.sampled_from(
+        [KOBOLD, LM_STUDIO, IK, OLD_OLLAMA, WHOLE_MOE, FAILED_LOAD, *sorted(LOGS.values())]
+    ),
+    st.sampled_from(["bare", "launcher", "docker"]),
     st.lists(
         st.tuples(st.floats(0, 1), st.text(max_size=4) | st.sampled_from(["9" * 40, "\n", "0"])),
         max_size=12,
     ),
 )
-def test_a_damaged_log_gives_sound_samples_or_a_message(read, text, damage):
+def test_a_damaged_log_gives_sound_samples_or_a_message(read, text, form, damage):
+    text = FORMS[form](text)
     for place, insertion in damage:
         at = int(place * len(text))
         text = text[:at] + insertion + text[at + 1 :]

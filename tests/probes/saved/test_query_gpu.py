@@ -28,6 +28,8 @@ FORMS = {
     "no units": HEADER + re.sub(r" (%|W|MHz)", "", ROWS),
     "no header": COMMAND + ROWS,
     "spreadsheet": (HEADER + ROWS).replace(", ", ";").replace(".50", ",50").replace(".91", ",91"),
+    "every field": HEADER.replace("\n", ", ecc.errors.corrected.total" * 250 + "\n")
+    + ROWS.replace("\n", ", [N/A]" * 250 + "\n"),
     "journal": re.sub("(?m)^(?=.)", "Oct 03 16:08:21 rig nvidia-smi[812]: ", HEADER + ROWS),
     "compose": re.sub("(?m)^(?=.)", "\x1b[36mgpu-1  |\x1b[0m ", HEADER + ROWS),
     "docker": "".join(json.dumps({"log": x}) + "\n" for x in (HEADER + ROWS).splitlines(True)),
