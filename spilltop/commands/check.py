@@ -11,6 +11,7 @@ from spilltop.errors import UsageError
 from spilltop.output import lines, markdown, summary
 
 LONGEST_S = 7 * 24 * 3600
+START_PATIENCE_S = 8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +60,13 @@ def _for(duration_s: float, frames: Iterator[Frame]) -> Iterator[Frame]:
     try:
         for frame in frames:
             yield frame
-            if frame.elapsed_s > max(duration_s, 0):
+            if frame.elapsed_s > max(duration_s, START_PATIENCE_S if _is_early(frame) else 0):
                 return
     except KeyboardInterrupt:
         return
+
+
+def _is_early(frame: Frame) -> bool:
+    """On a machine that crawls, the first readings can take longer than a short check."""
+    scanning = any(s.name == "processes" and s.state == "waiting" for s in frame.sources)
+    return scanning or any(server.verdict.label == "CONNECTING" for server in frame.servers)

@@ -1,6 +1,8 @@
 """What `check` prints, and its exit code."""
 
+import json
 import subprocess
+import time
 
 from msgspec.structs import replace
 
@@ -40,3 +42,15 @@ def test_a_remote_server_that_stops_answering_fails_the_check():
         checked = subprocess.run(command, capture_output=True, text=True, check=False)
     assert checked.returncode == 1
     assert checked.stderr.startswith("spilltop: the server does not answer: ")
+
+
+def test_a_short_check_waits_for_the_first_answer_of_a_slow_server():
+    def slowly(request):
+        time.sleep(0.7)
+        healthy(request)
+
+    with MockServer() as mock:
+        healthy, mock.answer = mock.answer, slowly
+        command = [*SPILLTOP, "check", "--json", "--url", mock.url, "--for", "0.1"]
+        checked = subprocess.run([*command, "--interval", "0.1"], capture_output=True, check=True)
+    assert json.loads(checked.stdout)["servers"][0]["context_tokens"] == 4096
