@@ -64,13 +64,18 @@ class FootprintTracker:
         self._model: Model | None = None
         self._shape: Shape | None = None
         self._awake: Footprint | None = None
+        self._settings = Settings()
+        self._set_from: tuple[object, ...] = ()
 
     def update(self, server: Server, gpus: Sequence[Gpu]) -> Footprint:
         if server.model is not self._model and server.model != self._model:
             self._shape = shape_of(server.model) if server.model else None
             self._awake = None
         self._model = server.model
-        settings = settings_of(server)
+        source = server.launch, server.props, server.load, server.image
+        if source != self._set_from:
+            self._settings, self._set_from = settings_of(server), source
+        settings = self._settings
         if not server.launch.traits.runs_gguf or server.state in _NOT_LOADED:
             self._awake = None
             holdings = devices.holdings_of(server, gpus, proven=False)

@@ -1,6 +1,7 @@
 """Everything that a rule may look at."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from spilltop.diagnosis.activity.moment import Evidence, Moment
 from spilltop.diagnosis.advice.dialects import dialect_of
@@ -44,6 +45,6 @@ class Case:
     def traits(self) -> Traits:
         return self.server.launch.traits
 
-    @property
+    @cached_property
     def dialect(self) -> Dialect:
         return dialect_of(self.server, self.footprint.settings.slots)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from spilltop.diagnosis.frame.speed import TokenPart
@@ -42,7 +43,7 @@ class TokenBudget:
     alarm_share: float
     """Hardly any healthy machine is under this share of the expected speed."""
 
-    @property
+    @cached_property
     def seconds(self) -> float:
         return sum(self.parts_s.values())
 
@@ -50,13 +51,17 @@ class TokenBudget:
     def tokens_per_s(self) -> float:
         return 1 / self.seconds
 
+    @cached_property
+    def spread(self) -> Spread:
+        return joint_spread(self.doubts.values())
+
     @property
     def low_tokens_per_s(self) -> float:
-        return self.tokens_per_s * math.exp(joint_spread(self.doubts.values()).low)
+        return self.tokens_per_s * math.exp(self.spread.low)
 
     @property
     def high_tokens_per_s(self) -> float:
-        return self.tokens_per_s * math.exp(joint_spread(self.doubts.values()).high)
+        return self.tokens_per_s * math.exp(self.spread.high)
 
     @property
     def alarm_tokens_per_s(self) -> float:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.frame.request import Request
@@ -18,7 +19,7 @@ from spilltop.probes.readings.system import Host
 # Smaller changes leave the judgement as it is: that spares the CPU, and keeps its words still.
 SAME_SPEED = 0.02
 SAME_DEPTH = 0.05
-SAME_DEPTH_TOKENS = 64
+SAME_DEPTH_TOKENS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class DecodeSpeed:
         """Measured, or until then expected."""
         return self.measured_tokens_per_s or (self.budget.tokens_per_s if self.budget else None)
 
-    @property
+    @cached_property
     def gap_share(self) -> float | None:
         """Of a token's time, the part beyond the expected. 0 within the expected range."""
         if not (self.measured and self.at_deepest and self.enough):
@@ -107,6 +108,8 @@ class SpeedTracker:
         self.meter = DecodeMeter()
         self._inputs: tuple[object, ...] = ()
         self._speed: DecodeSpeed | None = None
+        self._budgeted: Measured | None = None
+        """The work that the budgets were made for. They do not depend on its speed."""
 
     def update(
         self,
@@ -127,12 +130,17 @@ class SpeedTracker:
             *(host and host.ram_bandwidth, server.cores, quota and quota.cpus, len(gpus)),
             *(drafts, meter.enough),
         )
-        if before and inputs == self._inputs and _alike(before.measured, meter.measured):
+        measured = meter.measured
+        if before and inputs == self._inputs and _like_work(self._budgeted, measured):
+            if not _like_speed(before.measured, measured):
+                self._speed = before = replace(
+                    before, measured=measured, shallowest=meter.shallowest()
+                )
             return before
         setup = setup_of(server, footprint, host, gpus)
         if isinstance(setup, Setup) and not drafts:
             setup = setup.changed({}, DRAFT_FLAGS)
-        self._inputs, self._speed = inputs, _judged(setup, meter)
+        self._inputs, self._budgeted, self._speed = inputs, measured, _judged(setup, meter)
         return self._speed
 
 
@@ -160,13 +168,13 @@ def _known(budget: TokenBudget | Missing) -> TokenBudget | None:
     return None if isinstance(budget, Missing) else budget
 
 
-def _alike(old: Measured | None, new: Measured | None) -> bool:
+def _like_work(old: Measured | None, new: Measured | None) -> bool:
     if old is None or new is None:
         return old is new
-    return (
-        old[2:] == new[2:]
-        and math.isclose(old.tokens_per_s, new.tokens_per_s, rel_tol=SAME_SPEED)
-        and math.isclose(
-            old.depth_tokens, new.depth_tokens, rel_tol=SAME_DEPTH, abs_tol=SAME_DEPTH_TOKENS
-        )
+    return old[2:] == new[2:] and math.isclose(
+        old.depth_tokens, new.depth_tokens, rel_tol=SAME_DEPTH, abs_tol=SAME_DEPTH_TOKENS
     )
+
+
+def _like_speed(old: Measured | None, new: Measured | None) -> bool:
+    return not (old and new) or math.isclose(old.tokens_per_s, new.tokens_per_s, rel_tol=SAME_SPEED)

@@ -39,7 +39,7 @@ class GpuProbe:
         self._unanswered_since: dict[Backend, float] = {}
         self._readers = {
             backend: Background(
-                backend.name, partial(self._ask, backend), self._period_s, allowance
+                backend.name, partial(self._ask, backend), self._period_s, allowance, _is_empty
             )
             for backend in backends
         }
@@ -99,6 +99,10 @@ def survey_once() -> GpuSurvey:
         return probe.read()
     finally:
         probe.close()
+
+
+def _is_empty(report: Report) -> bool:
+    return report == Report()
 
 
 def _starting(reader: Background[Report]) -> bool:

@@ -12,20 +12,27 @@ from spilltop.probes.runtime.unavailable import Unavailable
 T = TypeVar("T")
 
 STALE_AFTER_PERIODS = 3
+EMPTY_PERIODS = 5
 
 
 class Background(Generic[T]):
     """Calls `read` once a period on a daemon thread and keeps the newest value.
 
     A hang shows as staleness and an exception as `error`. Neither reaches the tick or delays exit.
+    After a value that `is_empty`, it rests for several periods: even a wake costs the CPU.
     """
 
     def __init__(
-        self, name: str, read: Callable[[], T], period_s: float, allowance: Allowance | None = None
+        self,
+        name: str,
+        read: Callable[[], T],
+        period_s: float,
+        allowance: Allowance | None = None,
+        is_empty: Callable[[T], bool] = lambda _: False,
     ) -> None:
         self.newest: T | None = None
         self.error: str | None = None
-        self._read = read
+        self._read, self._is_empty = read, is_empty
         self._period_s = self._rest_s = period_s
         self._allowance = allowance or Allowance()
         self._read_at = time.monotonic()
@@ -54,7 +61,7 @@ class Background(Generic[T]):
 
     def _run(self) -> None:
         while True:
-            started_at = time.monotonic()
+            due_at = time.monotonic() + self._period_s
             try:
                 self.newest = self._read()
             except Exception as error:  # a broken source must not take the others with it
@@ -62,8 +69,10 @@ class Background(Generic[T]):
             else:
                 self.error = None
                 self._read_at = time.monotonic()
+                if self._is_empty(self.newest):
+                    due_at += (EMPTY_PERIODS - 1) * self._period_s
             self._tried.set()
-            rest_s = max(started_at + self._period_s - time.monotonic(), self._period_s / 10)
+            rest_s = max(due_at - time.monotonic(), self._period_s / 10)
             self._rest_s = self._allowance.rest_s(rest_s)
             if self._closed.wait(self._rest_s):
                 return

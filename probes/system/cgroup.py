@@ -1,5 +1,6 @@
 """A process's cgroup: its pressure, its paging and the tightest limits above it. v1, v2 or both."""
 
+import time
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from spilltop.probes.system.mounts import read_mounts
 from spilltop.probes.system.pressure import read_pressure
 from spilltop.probes.system.units import pages_in_bytes
 
+SEARCH_FOR_LIMITS_EVERY_S = 4.0
 UNIFIED = ""  # the controller list of a v2 line in /proc/PID/cgroup
 _NO_LIMIT_BYTES = 1 << 60  # v1 writes "none" as nearly 2^63
 _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
@@ -27,12 +29,14 @@ class CgroupProbe:
         self._mounts = _read_hierarchies(root)
         self._membership = ""
         self._folders: dict[str, list[str]] = {}
+        self._latest: Cgroup | None = None
+        self._search_due_at = 0.0
 
     def read(self) -> Cgroup | None:
         membership = read_text(self._membership_file)
         paths = parse_membership(membership)
         if membership != self._membership:  # a process can be moved at any time
-            self._membership = membership
+            self._membership, self._latest = membership, None
             self._folders = {name: self._ancestry(name, path) for name, path in paths.items()}
         unified = self._folders.get(UNIFIED, [])
         memory = self._folders.get("memory", unified)
@@ -41,13 +45,21 @@ class CgroupProbe:
             return None
         # Only the true root lacks cgroup.events, and its pressure is the host's.
         own = bool(unified) and read_bytes(f"{unified[0]}/cgroup.events") is not None
-        return Cgroup(
+        paging = _read_paging(memory[0]) if memory else Paging()
+        # Most groups have no limit, and looking for one takes several files at each level.
+        before, now = self._latest, time.monotonic()
+        if before and before.paging == paging and now < self._search_due_at:
+            memory, cpu = memory if before.memory else [], cpu if before.quota else []
+        else:
+            self._search_due_at = now + SEARCH_FOR_LIMITS_EVERY_S
+        self._latest = Cgroup(
             path=paths.get("memory") or paths.get(UNIFIED, "/"),
             pressure=read_pressure(lambda name: f"{unified[0]}/{name}.pressure") if own else {},
-            paging=_read_paging(memory[0]) if memory else Paging(),
+            paging=paging,
             memory=_tightest_memory(memory),
             quota=_tightest_quota(cpu),
         )
+        return self._latest
 
     def _ancestry(self, controller: str, path: str) -> list[str]:
         """The group's folder, then those of its ancestors that are mounted here."""

@@ -17,7 +17,7 @@ from spilltop.probes.readings.source import SourceStatus
 from spilltop.probes.runtime.files import read_text
 from spilltop.probes.runtime.unavailable import Unavailable
 
-WRITE_EVERY_S = 3.0
+WRITE_EVERY_S = 3.8  # with a tick and the write itself, a kill loses under 5 s
 RESTING_WRITE_EVERY_S = 60.0  # when all that has changed is how long a run has lasted
 LONGEST_RETRY_S = 30.0
 HUNG_AFTER_S = 10.0

@@ -1,4 +1,5 @@
 import queue
+import time
 from contextlib import closing
 
 from spilltop.probes.runtime.background import Background
@@ -18,3 +19,14 @@ def test_a_hang_shows_as_staleness_an_exception_as_an_error_and_both_pass():
             divisors.put(4)
         assert wait_for(lambda: source.fresh, "recovery") == 0.25
         assert source.error is None
+
+
+def test_a_source_with_nothing_to_tell_is_read_more_rarely():
+    times = []
+
+    def read():
+        times.append(time.monotonic())
+
+    with closing(Background("test", read, 0.02, is_empty=lambda value: value is None)):
+        wait_for(lambda: len(times) > 3, "four reads")
+    assert times[3] - times[0] > 3 * 4 * 0.02

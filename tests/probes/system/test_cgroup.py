@@ -116,3 +116,13 @@ def test_a_process_that_is_moved_is_followed_and_one_that_is_gone_has_no_group(t
     assert probe.read().memory.limit_bytes == 4 * GIB
     (tmp_path / "proc/7/cgroup").unlink()
     assert probe.read() is None
+
+
+def test_a_new_limit_shows_as_soon_as_it_causes_paging_and_a_lifted_one_at_once(tmp_path):
+    unlimited = V2_GROUP | {"memory.max": "max"}
+    probe = probe_of(tmp_path, v2(), "0::/llm", {"llm": unlimited})
+    assert probe.read().memory is None
+    write(tmp_path / "cg/llm", {"memory.max": GIB, "memory.stat": "workingset_refault_file 99"})
+    assert probe.read().memory.limit_bytes == GIB
+    write(tmp_path / "cg/llm", {"memory.max": "max"})
+    assert probe.read().memory is None
