@@ -166,7 +166,7 @@ def _load(server: ServerFrame, width: int) -> Row:
 
 
 def _left(seconds: float) -> str:
-    return f"{duration(seconds)} left"
+    return f"{duration(max(seconds, 1))} left"
 
 
 def _prefill(server: ServerFrame, request: Request | None, width: int) -> Row:

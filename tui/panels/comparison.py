@@ -15,8 +15,20 @@ from spilltop.tui.playback.scene import Scene
 
 NOISE_SHARE = 0.05
 """A smaller change is not called better or worse."""
+NEWS_SHARE = 0.2
 _TITLE = "before → after"
 _SEPARATOR: Span = ("   ", PLAIN)
+
+
+def is_news(comparison: Comparison) -> bool:
+    """A manager restarts its models all day, with nothing changed and nothing to compare."""
+    decode, layers = comparison.decode_tokens_per_s, comparison.gpu_layers
+    return bool(
+        comparison.changed_flags
+        or comparison.predicted_decode_tokens_per_s
+        or (None not in (layers.before, layers.after) and layers.before != layers.after)
+        or (decode.before and decode.after and abs(decode.after / decode.before - 1) >= NEWS_SHARE)
+    )
 
 
 def comparison_panel(scene: Scene, width: int, height: int) -> list[Row]:

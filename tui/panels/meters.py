@@ -145,7 +145,7 @@ class Meters:
             write = f"{{:.1f}} of {cpus:.3g}".format
             meter = self._share("cpu", [owner], "cpu", cpus, write, weight=2)
             meter.label = "host cpu" if owner == HOST else "cpu"
-            meter.top_text = f"{meter.top:.3g} CPUs"
+            meter.top_text = f"{meter.top:.3g} CPU{'s' * (meter.top != 1)}"
             yield meter
 
     def _pressures(self) -> Iterator[Meter]:

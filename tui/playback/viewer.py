@@ -123,9 +123,9 @@ class Viewer:
             self._paused = latest if second == second_of(latest) else archive.at(self._second)
 
     def _bridged(self, frame: Frame) -> Frame | None:
-        """Between two of a router's models, there is no server or only the router."""
+        """Between two of a router's models, there is no server, only the router, or a mute one."""
         last = self._last_served
-        if any(server.phase != "sleeping" for server in frame.servers):
+        if any(s.phase != "sleeping" and s.verdict.label != "CONNECTING" for s in frame.servers):
             self._last_served = frame
         elif (
             last

@@ -8,7 +8,7 @@ from textual.binding import Binding, BindingType
 
 from spilltop.tui.drawing.rows import Row, beside
 from spilltop.tui.panels.budgets import budget_panel
-from spilltop.tui.panels.comparison import comparison_panel
+from spilltop.tui.panels.comparison import comparison_panel, is_news
 from spilltop.tui.panels.gpus import gpu_panel
 from spilltop.tui.panels.hotspots import hotspot_panel
 from spilltop.tui.panels.memory import memory_panel
@@ -62,12 +62,16 @@ def _timeline_rows(scene: Scene) -> int:
     return 8 if scene.frame.gpus else 7
 
 
+def _compares(scene: Scene) -> bool:
+    return bool(scene.server and scene.server.comparison and is_news(scene.server.comparison))
+
+
 def _stacked(scene: Scene, width: int, height: int) -> list[Row]:
     """The panels under the timeline. Each claim is met in turn, if it still fits."""
     panels: list[Panel] = [comparison_panel, gpu_panel, memory_panel, hotspot_panel]
     gpus, usual = len(scene.frame.gpus), _timeline_rows(scene)
     present: dict[Panel, object] = {
-        comparison_panel: scene.server and scene.server.comparison,
+        comparison_panel: _compares(scene),
         gpu_panel: gpus,
         memory_panel: True,
         hotspot_panel: scene.server and scene.server.pid is not None,
@@ -105,14 +109,15 @@ def _stacked(scene: Scene, width: int, height: int) -> list[Row]:
     lower: list[Row] = []
     for panel in panels:
         if (rows := granted.get(panel, 0)) and (drawn := panel(scene, width, rows)):
-            # The hotspots keep their rows even when empty, so that the graphs above stay put.
-            lower += drawn + [[]] * (rows - len(drawn)) * (panel is hotspot_panel)
+            # These fill up with time. They keep their rows, so that the graphs above stay put.
+            kept = min(rows, 3) if panel is comparison_panel else rows * (panel is hotspot_panel)
+            lower += drawn + [[]] * (kept - len(drawn))
     return lower
 
 
 def _in_columns(scene: Scene, width: int, limit: int) -> list[Row]:
     """Memory and GPUs on the left and hotspots on the right, under what needs the whole width."""
-    wide = comparison_panel(scene, width, 3)
+    wide = comparison_panel(scene, width, 3) if _compares(scene) else []
     left: list[Panel] = [memory_panel, gpu_panel]
     if len(scene.frame.gpus) > 1:
         wide += left.pop()(scene, width, max(limit - len(wide) - 4, limit // 2))

@@ -3,6 +3,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from spilltop.diagnosis.frame.comparison import Measure
 from spilltop.diagnosis.frame.cpu import CpuUse, Hotspot
 from spilltop.diagnosis.frame.machine import GpuFrame
 from spilltop.diagnosis.frame.memory import Memory, Placement, Usage
@@ -177,6 +178,17 @@ def test_a_restart_shows_before_and_after():
     assert "-c 32768 → 12288 · with -fa on" in screen.words
     assert "decode 11.4 → 31.0 tok/s ×2.7, predicted 29.5" in screen.words
     assert "32 → 41" in screen.resize(120, 40).words
+
+
+def test_a_reload_that_changed_nothing_is_compared_only_if_the_speed_moved():
+    def reloaded(tokens_per_s):
+        same = replace(frames.COMPARISON, changed_flags={}, gpu_layers=Measure(41, 41))
+        comparison = replace(same, decode_tokens_per_s=Measure(30, tokens_per_s))
+        return Display(frame(servers=(server(comparison=comparison),)), size=(80, 24))
+
+    assert "same flags" in reloaded(15).line("─ before")
+    assert not reloaded(29).line("─ before")
+    assert "30.0 → 29.0" in reloaded(29).press("enter", "end").text
 
 
 def test_many_changes_do_not_push_the_speeds_out_and_are_all_under_enter():
