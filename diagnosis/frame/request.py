@@ -84,6 +84,8 @@ class Request(Struct, frozen=True):
     context_shifts: int | None = None
     attempt: int = 1
     """Over 1 when it sends again a prompt that was cancelled before its first token."""
+    cancelled_time: float | None = None
+    """When its client left, by the log. It keeps its slot until the end of that batch."""
     prefill_progress: float | None = None
     prefill_needed_s: float | None = None
     """Of a prefill that runs, or was cancelled: the time that the whole of it takes."""

@@ -23,6 +23,7 @@ SHORTEST_RATIO, LONGEST_RATIO = 0.98, 1.25
 STEEPEST_RATIO, ODDS = 1.9, 20  # a benchmark doubles its prompts
 MOST_CHATS = 4
 SIDE_REQUEST_RATIO = 0.25
+SIMILARITY_ERROR = 0.005
 NEARLY_FULL = 0.8
 TEMPLATE_TOKENS = 16  # a template may write the end of a prompt otherwise once it is history
 
@@ -69,7 +70,7 @@ def placed(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn:
 
 def cache_miss(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> CacheMiss | None:
     log = turn.log
-    shared = round(log.similarity * turn.prompt) if log.similarity else 0
+    shared = _shared_tokens(turn)
     unused = shared - turn.cached
     last = next((other for other in earlier if other.task == turn.follows), None)
     lost = 0
@@ -91,6 +92,14 @@ def cache_miss(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> CacheMiss |
     return _eviction(turn, _since(last, earlier), lost, setup) or _mismatch(
         turn, last, lost, max(shared, turn.cached), setup
     )
+
+
+def _shared_tokens(turn: Turn) -> int:
+    """The log gives it as a rounded share, which must not show as a token that wanders."""
+    shared = (turn.log.similarity or 0) * turn.prompt
+    if abs(shared - turn.cached) <= SIMILARITY_ERROR * turn.prompt:
+        return turn.cached
+    return round(round(shared, -2))
 
 
 def _is_conversation(turn: Turn, last: Turn, earlier: Sequence[Turn]) -> bool:
@@ -127,7 +136,9 @@ def _mismatch(turn: Turn, last: Turn, lost: int, shared: int, setup: Setup) -> C
     if not grew and turn.prompt != last.prompt and _both_full(last, turn, setup):
         return CacheMiss("prompt-cut", lost)
     # `--swa-full` does not mend every model's window, so it clears only a prompt that grows.
-    if not told and (not setup.rewinds or (setup.windowed and not grew)):
+    # Checkpoints move on with a chat that grows, so reuse that stays put points at the prompt.
+    stays_put = grew and turn.cached == last.cached >= SMALLEST_MISS_TOKENS
+    if not (told or stays_put) and (not setup.rewinds or (setup.windowed and not grew)):
         return CacheMiss("no-checkpoint", lost, proven=turn.log.checkpoint == "none")
     if turn.growths >= SURE_TURN - 1:
         # A changed first line looks like a new chat. With no RAM cache, so does any change.

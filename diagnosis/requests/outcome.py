@@ -1,5 +1,7 @@
 """How a request ended: by the log's word, or by how it left its slot."""
 
+from collections.abc import Sequence
+
 from spilltop.diagnosis.frame.request import Failure, FailureKind, Outcome
 from spilltop.diagnosis.requests.polled import PolledRequest
 from spilltop.diagnosis.requests.setup import Setup
@@ -7,6 +9,8 @@ from spilltop.probes.readings.api import Slot
 from spilltop.probes.readings.log import LoggedRequest
 
 End = tuple[Outcome | None, Failure | None]
+
+FULL_POOL = 0.9  # as the last poll saw it
 
 _WORDS: dict[FailureKind, str] = {
     "prompt-too-long": "the prompt is longer than the context",
@@ -46,6 +50,8 @@ def polled_end(polled: PolledRequest, setup: Setup) -> End:
     running, released = polled.running, polled.released
     if setup.embeddings:
         return "done", None
+    if polled.filled_the_pool:
+        return "failed", Failure("pool-full")
     if released is None:  # the next request had the slot before any poll saw it free
         return "done" if polled.decoding else None, None
     context, limit = released.context_used_tokens, released.context_tokens
@@ -56,6 +62,16 @@ def polled_end(polled: PolledRequest, setup: Setup) -> End:
     if context and limit and context >= limit - 1:
         return "truncated", Failure("reply-cut", limit_tokens=limit)
     return "done", None
+
+
+def filled_the_pool(were_running: Sequence[PolledRequest], setup: Setup) -> bool:
+    """A full pool ends every request that runs, and each looks as if it were cancelled."""
+    limit = setup.slot_context_tokens
+    if len(were_running) < 2 or not (limit and setup.shares_context):
+        return False
+    held = sum(polled.context_tokens or 0 for polled in were_running)
+    stopped = (polled.released and polled.released.has_next_token for polled in were_running)
+    return held >= FULL_POOL * limit and all(stopped)
 
 
 def sized_end(prompt: int | None, decoded: int | None, setup: Setup) -> End | None:

@@ -1,5 +1,6 @@
 """One request, as the polls of its slot show it."""
 
+import math
 from collections import deque
 
 from msgspec.structs import replace
@@ -24,7 +25,7 @@ class PolledRequest:
         """The slot as it was last seen at work on it."""
         self.released: Slot | None = None
         self.ended_at: float | None = None
-        self.decoding = False
+        self.decoding = self.filled_the_pool = False
         self.counts: deque[tuple[float, int]] = deque()
         """When each recent count of decoded tokens was first seen."""
         self.first_count: tuple[float, int] | None = None
@@ -76,9 +77,10 @@ class PolledRequest:
     def continued_from(self, cached_tokens: int, now: float) -> None:
         """The slot's next request reused that many, which may be all that this one left."""
         running, speed = self.running, self.tokens_per_s
-        if self.released or not (running and running.context_used_tokens and speed):
+        if self.released or not (running and running.context_used_tokens):
             return
-        if 0 <= cached_tokens + 1 - running.context_used_tokens <= 2 * speed * (now - self.seen_at):
+        most = 2 * speed * (now - self.seen_at) if speed else math.inf
+        if 0 <= cached_tokens + 1 - running.context_used_tokens <= most:
             self.released = replace(
                 running, busy=False, has_next_token=False, context_used_tokens=cached_tokens
             )

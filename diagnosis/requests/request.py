@@ -27,6 +27,7 @@ class TrackedRequest:
     """Tokens and seconds, from a step of the totals."""
     load_s: float = 0.0
     ended_by: float | None = None
+    cancelled_at: float | None = None
     _timed: PrefillCourse = field(default_factory=PrefillCourse)
     _positions: PrefillCourse = field(default_factory=lambda: PrefillCourse(STEP_ERROR_S))
     """Of builds that log each batch without its time, by when the line was read."""
@@ -129,6 +130,7 @@ class TrackedRequest:
             speculative=bool(log.drafted_tokens) or (polled.speculative if polled else None),
             peak_busy_slots=log.peak_busy_slots or (polled.peak_busy_slots if polled else None),
             context_shifts=log.context_shifts if self.logged else None,
+            cancelled_time=_rounded(self.cancelled_at and self.cancelled_at + clock_offset_s),
             prefill_progress=progress,
             prefill_needed_s=needed_s,
         )

@@ -121,6 +121,8 @@ def _attempt(request: Request, prompt: int | None, earlier: Sequence[Entry]) -> 
     for entry in reversed(earlier):
         last, length = entry.request, entry.likely_prompt_tokens
         gave_up = last.outcome == "cancelled" and not last.decoded_tokens
+        if gave_up and request.cached_tokens and request.cached_tokens == last.context_used_tokens:
+            return last.attempt + 1  # it goes on from the very token where that one stopped
         if prompt and length:
             if abs(prompt - length) <= SAME_LENGTH * length:
                 return last.attempt + 1 if gave_up else 1

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from spilltop.diagnosis.memory.settings import settings_of
 from spilltop.diagnosis.memory.shape import Shape, shape_of
 from spilltop.probes.readings.sample import Server
 
@@ -14,6 +15,7 @@ ATTENTION_COST = 1.4  # of a multiplication there, against one with a quantised 
 class Setup:
     slot_context_tokens: int | None = None
     batch_tokens: int = DEFAULT_BATCH_TOKENS
+    shares_context: bool = False
     embeddings: bool = False
     caches_prompts: bool = True
     cuts_prompts: bool = False
@@ -38,6 +40,7 @@ def setup_of(server: Server) -> Setup:
     return Setup(
         slot_context_tokens=server.props.slot_context_tokens,
         batch_tokens=(batch.isdecimal() and int(batch[:9])) or DEFAULT_BATCH_TOKENS,
+        shares_context=settings_of(server).kv_unified,
         embeddings=not flags.keys().isdisjoint(("--embeddings", "--reranking", "--rerank")),
         caches_prompts="--no-cache-prompt" not in flags,
         cuts_prompts=server.launch.traits.has_daemon,

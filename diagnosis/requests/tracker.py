@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from spilltop.diagnosis.activity.rates import rise
 from spilltop.diagnosis.frame.request import Request
+from spilltop.diagnosis.requests.outcome import filled_the_pool
 from spilltop.diagnosis.requests.polled import PolledRequest
 from spilltop.diagnosis.requests.prefill import joint_tokens_per_s
 from spilltop.diagnosis.requests.request import TrackedRequest
@@ -146,6 +147,7 @@ class RequestTracker:
         if any(slot.busy for slot in self._slots.values()):  # it began since the last poll
             lag_s = min(max((poll.asked_at - self._polled_at) / 2, lag_s), LONGEST_START_LAG_S)
         busy = {slot.task for slot in slots if slot.busy}
+        were_running = [t.polled for t in self.active if t.polled]
         for slot in sorted(slots, key=lambda slot: slot.task or 0):
             previous = self._slots.get(slot.id)
             if slot.task is None or slot.task < 0 or (not slot.busy and slot == previous):
@@ -167,6 +169,9 @@ class RequestTracker:
                 last.polled.continued_from(polled.cached_tokens, polled.first_seen_at)
                 self._changed.add(last.task)
         self.finish_all_but(busy, poll.answered_at)
+        if filled_the_pool(were_running, self._setup):
+            for polled in were_running:
+                polled.filled_the_pool = True
         self._slots, self._polled_at = {slot.id: slot for slot in slots}, poll.answered_at
 
     def _read_totals(self, totals: Totals) -> None:
@@ -212,8 +217,7 @@ class RequestTracker:
         stale = False
         for task, tracked in self._tracked.items():
             if stale := stale or task in self._changed:
-                if (began_s := tracked.log.began_s) is not None:
-                    tracked.started_at, tracked.start_error_s = self._log_began_at + began_s, 0
+                self._date_by_log(tracked)
                 entries.append(entry_for(tracked, entries, self._setup, self._clock_offset_s))
             else:
                 entries.append(self._entries[task])
@@ -226,6 +230,13 @@ class RequestTracker:
             spans = (tracked.prefill_span() for tracked in self._tracked.values())
             joint = joint_tokens_per_s(span for span in spans if span)
             self._prefill_tokens_per_s = joint or timed[-1].prefill_tokens_per_s
+
+    def _date_by_log(self, tracked: TrackedRequest) -> None:
+        log = tracked.log
+        if log.began_s is not None:
+            tracked.started_at, tracked.start_error_s = self._log_began_at + log.began_s, 0
+        if log.cancelled_s is not None and not log.error and self._log_began_at < math.inf:
+            tracked.cancelled_at = self._log_began_at + log.cancelled_s
 
     def _forget_old(self) -> None:
         done = [task for task, t in self._tracked.items() if t.finished or t.polled is None]

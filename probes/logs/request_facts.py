@@ -58,7 +58,6 @@ class RequestFacts:
             (DRAFTS, self._continue),
             (_ERROR, self._fail),
             (_KEYED_ERROR, self._fail),
-            (_CANCEL, self._cancel),
             (_EVICTION, self._evict),
             (_PURGE, self._purge),
             (_OLLAMA_CUTS, self._cut),
@@ -78,6 +77,9 @@ class RequestFacts:
             return True
         if found := _KEYED_SLOT.match(message):  # builds of 2024, and their forks
             self._in_slot(int(found[2]), int(found[3]), found[1], line)
+            return True
+        if found := _CANCEL.match(message):
+            self._cancel(int(found[1]), clock_s(line))
             return True
         for pattern, read in self._readers:
             if found := pattern.match(message):
@@ -156,10 +158,10 @@ class RequestFacts:
         request = self._requests.get(int(found[1])) or LoggedRequest(int(found[1]))
         self._put(replace(request, error=error_of(found[2]), finished=True))
 
-    def _cancel(self, found: re.Match[str]) -> None:
+    def _cancel(self, task: int, at_s: float | None) -> None:
         # One that was never named gave up in the queue, and no slot will release it.
-        request = self._requests.get(int(found[1])) or LoggedRequest(int(found[1]), finished=True)
-        self._put(replace(request, cancelled=True))
+        request = self._requests.get(task) or LoggedRequest(task, finished=True)
+        self._put(replace(request, cancelled=True, cancelled_s=at_s))
 
     def _evict(self, found: re.Match[str]) -> None:
         """A slot's old prompt is saved before the new task is named, and idle slots' after it."""

@@ -142,6 +142,8 @@ class LoggedRequest(Struct, frozen=True, omit_defaults=True):
 
     cancelled: bool = False
     """Also follows each error."""
+    cancelled_s: float | None = None
+    """By the log's own clock. The slot is freed only once its batch is done."""
     error: LoggedError | None = None
     truncated: bool = False
     context_shifts: int = 0

@@ -10,6 +10,7 @@ from spilltop.diagnosis.advice.slots import more_context, more_slots
 from spilltop.diagnosis.frame.finding import Suspect
 from spilltop.diagnosis.frame.request import CacheMiss, MissCause, Request
 from spilltop.diagnosis.requests.cache_miss import SIDE_REQUEST_RATIO, SURE_TURN
+from spilltop.diagnosis.requests.setup import setup_of
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.workload import lasted_s, serves_embeddings
@@ -140,6 +141,9 @@ def _prompt_changed(case: Case, request: Request, miss: CacheMiss) -> _Cause:
     if case.server.model is None:
         why = "its header could not be read"
         suspects.append(Suspect("the model can go back only to a checkpoint", why, _ASK_THE_LOG))
+    elif not setup_of(case.server).rewinds:
+        why = "this model can go back only to one"
+        suspects.append(Suspect("a later change, with no checkpoint near", why, _ASK_THE_LOG))
     claim = f"The client {'changes' if miss.proven else 'seems to change'} the prompt {where}"
     return _Cause(claim, (), tuple(fixes), tuple(suspects))
 

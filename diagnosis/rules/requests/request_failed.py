@@ -1,6 +1,5 @@
 """Requests are refused, cut short or given up on."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -10,19 +9,11 @@ from spilltop.diagnosis.frame.finding import Severity, Suspect
 from spilltop.diagnosis.frame.request import Failure, FailureKind, Request
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
-from spilltop.diagnosis.text import counted, duration
+from spilltop.diagnosis.rules.timeouts import timed_out, timeout
+from spilltop.diagnosis.text import counted
 
 MENDED_AFTER_REQUESTS = 3
 FORGOTTEN_AFTER_S = 3600.0
-
-SHORTEST_PATIENCE_S = 2.0  # an editor's completion is cancelled by the next key
-# A timer gives up after the same time, and a hand does not. In prefill it waits for a batch's end.
-SAME_PATIENCE_IN_PREFILL, SAME_PATIENCE_IN_DECODE = 0.1, 0.05
-SURE_ATTEMPTS = 3
-# Fewer attempts will do where the wait was as long as timeouts are, and the retry prompt.
-USUAL_PATIENCE_S, LONG_PATIENCE_S = 20.0, 55.0
-AT_ONCE_S, BACKOFF_S = 10.0, 60.0
-TIMEOUT_MARGIN = 1.25
 
 _TITLES: dict[FailureKind, str] = {
     "prompt-too-long": "A prompt was refused as too long",
@@ -47,19 +38,20 @@ def judge(case: Case) -> Answer:
     if not requests:
         return CannotTell("no request has ended yet")
     failed = [request for request in requests if request.failure]
-    cancelled = _timed_out(case, requests)
+    cancelled = timed_out(case, requests)
     firings = [
         explain(case, troubled)
-        for explain, troubled in ((_timeout, cancelled), (_failure, failed))
-        if troubled and _stands(case, troubled, requests)
+        for explain, troubled in ((timeout, cancelled), (_failure, failed))
+        if troubled and _stands(case, troubled)
     ]
     return min(firings, key=lambda firing: firing.severity == "info", default=CLEAR)
 
 
-def _stands(case: Case, troubled: Sequence[Request], requests: Sequence[Request]) -> bool:
+def _stands(case: Case, troubled: Sequence[Request]) -> bool:
     """Until requests succeed: a few, and for longer than they did between two failures."""
     if case.now.time - troubled[-1].end_time > FORGOTTEN_AFTER_S:
         return False
+    requests = case.requests
     places = [*map(requests.index, troubled), len(requests)]
     *between, since = (
         sum(request.outcome == "done" for request in requests[start:end])
@@ -68,88 +60,14 @@ def _stands(case: Case, troubled: Sequence[Request], requests: Sequence[Request]
     return since < max(MENDED_AFTER_REQUESTS, 2 * max(between, default=0))
 
 
-def _timed_out(case: Case, requests: Sequence[Request]) -> list[Request]:
-    """The attempts at one prompt that a client's timer has ended."""
-    cancelled = [
-        request
-        for request in requests
-        if request.outcome == "cancelled"
-        and (request.duration_s or 0) >= SHORTEST_PATIENCE_S
-        and (request.slot is not None or case.traits.has_daemon)
-    ]
-    for place, last in reversed(list(enumerate(cancelled, 1))):
-        if last.decoded_tokens:
-            attempts = [r for r in cancelled[:place] if r.prompt_tokens == last.prompt_tokens]
-            alike = _as_patient(attempts, last, SAME_PATIENCE_IN_DECODE)
-            if len(alike) >= SURE_ATTEMPTS:
-                return alike
-        elif last.attempt > 1:
-            attempts = [r for r in cancelled[:place] if not r.decoded_tokens][-last.attempt :]
-            if _is_timer(attempts):
-                return attempts
-    return cancelled[-1:] if cancelled and _is_doomed(case.requests[-1], cancelled[-1]) else []
-
-
-def _is_timer(attempts: Sequence[Request]) -> bool:
-    last = attempts[-1]
-    if len(attempts) >= SURE_ATTEMPTS:
-        return len(_as_patient(attempts, last, 2 * SAME_PATIENCE_IN_PREFILL)) > 1
-    return (
-        len(_as_patient(attempts, last, SAME_PATIENCE_IN_PREFILL)) > 1
-        and (last.duration_s or 0) >= USUAL_PATIENCE_S
-        and last.start_time - attempts[0].end_time <= max(BACKOFF_S, last.duration_s or 0)
-    )
-
-
-def _is_doomed(retry: Request, first: Request) -> bool:
-    """The same prompt came straight back after a long wait, and needs longer than that again."""
-    return (
-        (retry.outcome, retry.attempt) == ("running", 2)
-        and retry.start_time - first.end_time <= AT_ONCE_S
-        and LONG_PATIENCE_S <= (first.duration_s or 0) < (retry.prefill_needed_s or 0)
-    )
-
-
-def _as_patient(attempts: Sequence[Request], last: Request, within: float) -> list[Request]:
-    patience_s = last.duration_s or 0
-    return [r for r in attempts if math.isclose(r.duration_s or 0, patience_s, rel_tol=within)]
-
-
-def _timeout(case: Case, attempts: Sequence[Request]) -> Firing:
-    last = attempts[-1]
-    patience, count = f"{last.duration_s or 0:.0f} s", max(last.attempt, len(attempts))
-    evidence = [f"it has cancelled {counted(count, 'attempt')} at one prompt"]
-    if last.decoded_tokens:
-        title = f"The client gives up after {patience}, in the middle of the reply, and retries"
-        fix = Fix(f"raise the client's timeout well over {patience}, or have it stream the reply")
-        return Firing("warning", title, tuple(evidence), (fix,), lost_time_share=1.0)
-    if last.prefill_progress and last.prompt_tokens:
-        evidence.append(
-            f"the last got {last.prefill_progress:.0%} into {last.prompt_tokens:,} tokens"
-        )
-    if last.cache_miss:
-        evidence.append("each attempt starts over: the cache keeps none of the last one's work")
-    advice = f"raise the client's timeout well over {patience}"
-    if needed_s := max(request.prefill_needed_s or 0 for request in attempts):
-        evidence.append(f"the whole prefill takes about {duration(needed_s)}")
-        timeout_s = TIMEOUT_MARGIN * max(needed_s, last.duration_s or 0)
-        step_s = 60 if timeout_s > 60 else 10
-        advice = (
-            f"raise the client's timeout to {math.ceil(timeout_s / step_s) * step_s} s or more: "
-            f"the prefill needs about {duration(needed_s)}"
-        )
-    verb = "times out" if count > 1 else "seems to time out"
-    title = f"The client {verb} after {patience} and retries: no token is ever made"
-    fixes = (Fix(advice), Fix("send a shorter prompt"))
-    return Firing("warning", title, tuple(evidence), fixes, lost_time_share=1.0)
-
-
 def _failure(case: Case, failed: Sequence[Request]) -> Firing:
     failures = [request.failure for request in failed if request.failure]
     last = next((f for f in reversed(failures) if f.kind not in _UNSURE), failures[-1])
     alike = [failure for failure in failures if failure.kind == last.kind]
     worst = max(alike, key=lambda failure: failure.tokens or 0)
     title = _TITLES[last.kind]
+    if last.kind == "pool-full" and case.server.log is None:
+        title = title.replace("failed", "seem to have failed")
     if worst.tokens and worst.limit_tokens:
         title += f": {worst.tokens:,} tokens, room for {worst.limit_tokens:,}"
     elif worst.limit_tokens:

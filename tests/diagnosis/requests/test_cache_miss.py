@@ -102,6 +102,17 @@ def test_prompts_of_one_length_are_a_miss_only_for_a_window_and_only_if_the_log_
     assert causes(*turns)[-1] is None
 
 
+@pytest.mark.parametrize(("moves", "cause"), [(0, "prompt-changed"), (400, "no-checkpoint")])
+def test_with_no_log_reuse_that_stays_put_is_the_prompts_doing_and_not_the_windows(moves, cause):
+    turns = [(5000 + 400 * turn, 1200 + moves * turn) for turn in range(4)]
+    assert causes(*turns, model=blueprints.GEMMA3_27B)[-1] == cause
+
+
+def test_the_token_of_a_change_does_not_wander_with_the_logs_rounding():
+    turns = [(n, 1208, similar(1208, n)) for n in range(12000, 14000, 300)]
+    assert {r.cache_miss.changed_at_token for r in requests(*turns)[2:]} == {1208}
+
+
 def test_a_prompt_that_is_cut_to_fit_by_the_server_or_the_client():
     cut = {"uncut_tokens": 6000, "cut_to_tokens": 4096}
     assert causes((4096, 0, cut), (4096, 4, cut)) == [None, "prompt-cut"]

@@ -1,11 +1,13 @@
 """Simulated polls and log lines, for what real servers cannot be made to do on cue."""
 
 import pytest
+from msgspec.structs import replace
 
 from spilltop.diagnosis.requests.prefill import PrefillCourse, prompt_length
 from spilltop.diagnosis.requests.tracker import RequestTracker
-from spilltop.probes.readings.api import Poll, Slot, Totals
+from spilltop.probes.readings.api import Api, Poll, Props, Slot, Totals
 from spilltop.probes.readings.log import LoggedRequest
+from spilltop.probes.readings.sample import Launch, Server
 
 LIMIT = 8192
 
@@ -107,6 +109,25 @@ def test_a_client_that_keeps_giving_up_after_the_same_time_is_retrying():
         request = watch.poll(released(task, 4096))
     assert (request.outcome, request.attempt) == ("cancelled", 3)
     assert request.duration_s == pytest.approx(20, abs=0.6)
+
+
+def test_a_retry_that_takes_the_slot_at_once_shows_where_the_last_attempt_stopped():
+    watch = Watch()
+    watch.poll(working(5, 0)), watch.poll(working(5, 2048))
+    assert watch.poll(working(40, 0, cached=4096)).attempt == 2
+    assert watch.tracker.requests[0].outcome == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("flags", "each", "outcome"),
+    [({}, 4000, "failed"), ({}, 2000, "cancelled"), ({"--parallel": "2"}, 4000, "cancelled")],
+)
+def test_requests_that_stop_together_in_a_full_shared_pool_have_failed(flags, each, outcome):
+    watch, api = Watch(), Api("ready", Props(slots=2, slot_context_tokens=LIMIT))
+    watch.tracker.follow(Server(Launch("llama.cpp", flags=flags), api=api), 0)
+    watch.poll(working(5, each, 20), working(6, each, 20, slot=1))
+    watch.poll(released(5, 0, True), replace(released(6, 0, True), id=1))
+    assert [request.outcome for request in watch.tracker.requests] == [outcome] * 2
 
 
 @pytest.mark.parametrize(("context", "outcome"), [(7000, "failed"), (7300, "done")])

@@ -20,6 +20,7 @@ def test_a_refusal_a_cut_reply_and_a_cancel():
     assert refused.error == LoggedError("prompt-too-long", 2500, 2048)
     assert (cut.truncated, cut.prompt_tokens, cut.decoded_tokens) == (True, 1900, 148)
     assert (cancelled.cancelled, cancelled.error, cancelled.decoded_tokens) == (True, None, None)
+    assert (cancelled.cancelled_s, cancelled.ended_s) == pytest.approx((6.5819, 6.5857), abs=1e-3)
     assert cut.ended_s - cut.began_s == pytest.approx(cut.prefill_s + cut.decode_s, abs=0.02)
 
 

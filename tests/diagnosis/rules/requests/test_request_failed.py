@@ -1,6 +1,7 @@
 import pytest
+from msgspec.structs import replace
 
-from spilltop.probes.readings.log import LoggedError
+from spilltop.probes.readings.log import LoggedError, LoggedRequest
 from tests.support import blueprints
 from tests.support.clients import Client
 
@@ -88,6 +89,32 @@ def test_a_client_that_times_out_is_told_how_long_to_wait():
     # 120 s at the speed of its start, and prefill slows with depth.
     assert 150 <= int(finding.fix.split()[5]) <= 360
     assert "prompt-cache-miss" not in client.raised()
+
+
+@pytest.mark.parametrize(
+    ("left_at", "fires"), [((8, 16.5, 25.4), True), ((8, 11, 25), False), ((8, 22, 45), False)]
+)
+def test_retries_that_end_in_the_queue_are_told_by_their_beat(left_at, fires):
+    """The first attempt's batch runs on for a minute, so the others never have a slot."""
+    client, began = Client(), 1000
+    client.log(0, 0, began_s=0.0, finished=False)
+    for task, at_s in enumerate(left_at, 100_000):
+        request = LoggedRequest(task, finished=True, cancelled=True, cancelled_s=at_s)
+        if at_s == left_at[0]:
+            request = replace(request, slot=0, began_s=0.0, finished=False)
+        client.wait(began + at_s + 0.5 - client.now, request)
+    finding = client.finding(FAILED)
+    assert finding.title.startswith("The client times out after 8 s") if fires else not finding
+
+
+def test_retries_that_each_get_further_are_told_the_time_of_them_all():
+    client = Client()
+    for cached, held_s in ((0, 30), (15000, 31), (30500, 45)):
+        done = held_s * 500
+        progress = (60000, cached, done, (cached + done) / 60000, held_s)
+        client.log(held_s, 0, *progress, cancelled=True)
+    assert int(client.finding(FAILED).fix.split()[5]) >= 120  # 60,000 tokens at 500 a second
+    assert client.ask(60000, 53000).finding(FAILED).title.endswith("a reply took 4 attempts")
 
 
 @pytest.mark.parametrize(("patience_s", "fires"), [(60, True), (8, False)])
