@@ -26,7 +26,8 @@ def judge(case: Case) -> Answer:
         return _waited(case) or TOO_LITTLE_WORK
     held_s = max(moment.decode_held_s for moment in work.moments)
     if held_s >= HELD_S:
-        return _behind_prefill(case, held_s)
+        title = f"One request's prefill holds another's decode for {duration(held_s)}"
+        return _behind_prefill(case, title, "a decoding slot gets one token per batch")
     queued = work.median(lambda moment: moment.queued_requests)
     is_bound = any(moment.server and _counts_connections(moment.server) for moment in work.moments)
     if queued is not None and queued >= 1 and not (is_bound and _may_take_turns(case)):
@@ -42,6 +43,12 @@ def judge(case: Case) -> Answer:
     if case.dialect.has("--metrics"):
         return CannotTell("a queue shows live only with --metrics")
     return CannotTell("this server does not report its queue")
+
+
+def _has_a_free_slot(case: Case) -> bool:
+    slots, recent = case.footprint.settings.slots, case.requests[-RECENT_REQUESTS:]
+    peaks = (request.peak_busy_slots or slots for request in recent if request.slot is not None)
+    return max(peaks, default=slots) < slots and not case.traits.has_daemon
 
 
 def _counts_connections(server: Server) -> bool:
@@ -84,17 +91,17 @@ def _wait_s(request: Request, case: Case) -> float:
     return max(ends[-slots] - ready, 0) if case.traits.has_daemon and len(ends) >= slots else 0
 
 
-def _behind_prefill(case: Case, held_s: float) -> Firing:
+def _behind_prefill(case: Case, title: str, proof: str) -> Firing:
     batch = case.footprint.settings.batch
     smaller = max(batch // 4, SMALLEST_BATCH)
     fixes = [Fix("send long prompts to another server")]
     if smaller < batch:
-        effect = f"lets decodes through {batch // smaller} times as often"
+        effect = f"lets others through {batch // smaller} times as often"
         fixes.insert(0, Fix(effect, {"--batch-size": smaller}))
     return Firing(
         "warning",
-        f"One request's prefill holds another's decode for {duration(held_s)}",
-        (f"a decoding slot gets one token per batch, and a batch is {batch:,} prompt tokens",),
+        title,
+        (f"{proof}, and a batch is {batch:,} prompt tokens",),
         tuple(fixes),
     )
 
@@ -108,6 +115,9 @@ def _for_slot(case: Case, waiting: int, proof: str) -> Firing:
             return Firing("warning", "Requests wait for room in the KV cache", evidence, (fix,))
         fix = case.dialect.more_at_once()
         return Firing("warning", "Requests wait for their turn", (proof,), (fix,))
+    if _has_a_free_slot(case):
+        title = "Requests wait for another's prefill, though a slot is free"
+        return _behind_prefill(case, title, f"{proof}; they get in only between batches")
     return Firing(
         "warning",
         f"Requests wait for a slot: the server has {case.footprint.settings.slots}",

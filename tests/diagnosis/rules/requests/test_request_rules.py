@@ -56,3 +56,12 @@ def test_clients_that_take_turns_are_no_queue_though_their_connections_overlap(i
         slot = Slot(0, True, ids_apart * (second // 2), 20 + 20 * (second % 2), True)
         answer(scene, slot, totals=totals)
     assert bool(scene.finding("queueing")) == fires
+
+
+@pytest.mark.parametrize(("slots", "flag"), [(1, "-np"), (4, "-b")])
+def test_a_request_that_waits_out_a_batch_is_not_told_of_more_slots_if_some_are_free(slots, flag):
+    scene = Scene(props=Props(slots=slots))
+    scene.play("idle", 1)
+    for _ in range(12):
+        answer(scene, Slot(0, True, 5, 0, True, 0), totals=Totals(running=1, waiting=1))
+    assert scene.finding("queueing").fix_flags[0] == flag
