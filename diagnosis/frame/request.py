@@ -8,7 +8,7 @@ from spilltop.probes.readings.log import ErrorKind
 
 Outcome = Literal["running", "done", "truncated", "cancelled", "failed"]
 FailureKind = ErrorKind | Literal["refused", "reply-cut", "prompt-cut"]
-"""`refused` is a guess, made without the log: the request left its slot as it found it."""
+"""`refused` is a guess, made without the log: the request added no token to its slot."""
 MissCause = Literal[
     "prompt-changed", "evicted", "cache-too-small", "no-checkpoint", "prompt-cut", "cache-off"
 ]

@@ -25,6 +25,7 @@ MOST_CHATS = 4
 SIDE_REQUEST_RATIO = 0.25
 SIMILARITY_ERROR = 0.005
 NEARLY_FULL = 0.8
+UNSEEN_REPLY_TOKENS = 80
 TEMPLATE_TOKENS = 16  # a template may write the end of a prompt otherwise once it is history
 
 
@@ -44,6 +45,8 @@ class Turn:
     """How many turns in a row, up to this one, were longer than the one before."""
     resumes: bool = False
     """Whether more than its size shows that it follows that turn."""
+    was_chat: bool = False
+    """Whether it, or a turn before it, reused a whole prompt and added to it."""
     in_rotation: bool = False
     """Whether it goes on a long run of prompts that all grow, as of chats that take turns."""
 
@@ -51,7 +54,10 @@ class Turn:
 def placed(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn:
     """The turn, with its place in a conversation."""
     if resumed := _resumed(turn, earlier):
-        return replace(turn, follows=resumed.task, number=SURE_TURN, growths=1, resumes=True)
+        was_chat = resumed.was_chat or _grew(resumed, turn)
+        return replace(
+            turn, follows=resumed.task, number=SURE_TURN, growths=1, resumes=True, was_chat=was_chat
+        )
     if last := _last_in_rotation(turn, earlier):
         growths = max(last.growths + 1, SURE_TURN - 1)
         return replace(
@@ -64,8 +70,8 @@ def placed(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn:
         for other in _since(last, earlier)
     )
     number = last.number + 1 if steady else 1
-    growths = last.growths + 1 if turn.prompt >= last.prompt + TEMPLATE_TOKENS else 0
-    return replace(turn, follows=last.task, number=number, growths=growths)
+    growths = last.growths + 1 if _grew(last, turn) else 0
+    return replace(turn, follows=last.task, number=number, growths=growths, was_chat=last.was_chat)
 
 
 def cache_miss(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> CacheMiss | None:
@@ -133,7 +139,7 @@ def _mismatch(turn: Turn, last: Turn, lost: int, shared: int, setup: Setup) -> C
     """The last turn was at hand."""
     told = turn.log.slot_choice in ("similarity", "lru")
     grew = turn.growths > 0
-    if not grew and turn.prompt != last.prompt and _both_full(last, turn, setup):
+    if not grew and (turn.was_chat or turn.prompt != last.prompt) and _both_full(last, turn, setup):
         return CacheMiss("prompt-cut", lost)
     # `--swa-full` does not mend every model's window, so it clears only a prompt that grows.
     # Checkpoints move on with a chat that grows, so reuse that stays put points at the prompt.
@@ -144,13 +150,17 @@ def _mismatch(turn: Turn, last: Turn, lost: int, shared: int, setup: Setup) -> C
         # A changed first line looks like a new chat. With no RAM cache, so does any change.
         proven = turn.log.similarity is not None and setup.has_ram_cache
         return CacheMiss("prompt-changed", lost, proven=proven, changed_at_token=shared)
+    if turn.was_chat and not grew:  # as when a client keeps only so many messages
+        return CacheMiss("prompt-changed", lost, changed_at_token=shared)
     return None  # prompts of one length, as a benchmark or a batch job sends
 
 
 def _resumed(turn: Turn, earlier: Sequence[Turn]) -> Turn | None:
     """The one whose whole prompt it reused, or that it sends again after a cancel."""
     for other in reversed(earlier):
-        reused = other.prompt - TEMPLATE_TOKENS <= turn.cached <= other.context + 1
+        # Where a reply went unseen, it is counted with its prompt.
+        unsure = UNSEEN_REPLY_TOKENS if other.prompt == other.context else TEMPLATE_TOKENS
+        reused = other.prompt - unsure <= turn.cached <= other.context + 1
         again = other.context < other.prompt == turn.prompt
         if again or (reused and turn.cached >= SMALLEST_MISS_TOKENS):
             return other
@@ -170,7 +180,12 @@ def _last_in_rotation(turn: Turn, earlier: Sequence[Turn]) -> Turn | None:
 
 
 def _extends(last: Turn, turn: Turn) -> bool:
-    return not turn.resumes and last.context < turn.prompt <= STEEPEST_RATIO * last.context
+    follows = last.context < turn.prompt <= STEEPEST_RATIO * last.context
+    return follows and _grew(last, turn) and not turn.resumes
+
+
+def _grew(last: Turn, turn: Turn) -> bool:
+    return turn.prompt >= last.prompt + TEMPLATE_TOKENS
 
 
 def _likeliest_last(turn: Turn, earlier: Sequence[Turn], setup: Setup) -> Turn | None:

@@ -55,7 +55,7 @@ def polled_end(polled: PolledRequest, setup: Setup) -> End:
     if released is None:  # the next request had the slot before any poll saw it free
         return "done" if polled.decoding else None, None
     context, limit = released.context_used_tokens, released.context_tokens
-    if running is None and _looks_refused(released, polled.before):
+    if running is None and (polled.left_empty or _looks_refused(released, polled.before)):
         return "failed", Failure("refused", limit_tokens=limit)
     if released.has_next_token or (running and _stopped_in_prefill(polled, running, setup)):
         return "cancelled" if running else None, None
@@ -104,4 +104,4 @@ def _stopped_in_prefill(polled: PolledRequest, running: Slot, setup: Setup) -> b
         return polled.released.decoded_tokens == 0
     position = (running.cached_tokens or 0) + running.prefilled_tokens
     since = (polled.released.context_used_tokens or 0) - position
-    return position > 0 and since >= 0 and since % setup.batch_tokens == 0
+    return position + since > 0 and since >= 0 and since % setup.batch_tokens == 0

@@ -26,6 +26,8 @@ class PolledRequest:
         self.released: Slot | None = None
         self.ended_at: float | None = None
         self.decoding = self.filled_the_pool = False
+        self.left_empty = False
+        """Whether its slot held no token, though no later request can have cleared it."""
         self.counts: deque[tuple[float, int]] = deque()
         """When each recent count of decoded tokens was first seen."""
         self.first_count: tuple[float, int] | None = None

@@ -147,13 +147,16 @@ class RequestTracker:
         if any(slot.busy for slot in self._slots.values()):  # it began since the last poll
             lag_s = min(max((poll.asked_at - self._polled_at) / 2, lag_s), LONGEST_START_LAG_S)
         busy = {slot.task for slot in slots if slot.busy}
+        newest = max((slot.task or 0 for slot in slots), default=0)
         were_running = [t.polled for t in self.active if t.polled]
         for slot in sorted(slots, key=lambda slot: slot.task or 0):
             previous = self._slots.get(slot.id)
             if slot.task is None or slot.task < 0 or (not slot.busy and slot == previous):
                 continue
             tracked = self._tracked.get(slot.task)
-            if not (tracked or slot.busy) and (previous is None or previous.task == slot.task):
+            left_empty = slot.task == newest and not busy and slot.context_used_tokens == 0
+            is_old = previous.task == slot.task if previous else not left_empty
+            if is_old and not (tracked or slot.busy):
                 continue  # it ended before we came
             if tracked is None or tracked.polled is None:
                 tracked = self._track(slot.task, poll.asked_at - lag_s, lag_s)
@@ -161,6 +164,7 @@ class RequestTracker:
                 slot, previous, poll.answered_at, tracked.started_at
             )
             polled.observe(slot, poll.answered_at)
+            polled.left_empty |= left_empty and polled.first_seen_at == poll.answered_at
             if slot.busy:
                 polled.peak_busy_slots = max(polled.peak_busy_slots, len(busy))
             self._changed.add(slot.task)

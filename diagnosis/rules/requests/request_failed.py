@@ -28,7 +28,7 @@ _TITLES: dict[FailureKind, str] = {
     "other": "The server answered a request with an error",
 }
 _UNSURE: tuple[FailureKind, ...] = ("refused", "other")
-"""A guess, and what may be one malformed request: alone, they are only a note."""
+"""A guess, and what may be one malformed request: once and past, they are only a note."""
 
 
 def judge(case: Case) -> Answer:
@@ -79,10 +79,11 @@ def _failure(case: Case, failed: Sequence[Request]) -> Firing:
     others = (r.error for r in failed if r.failure and r.failure.kind != last.kind)
     evidence += (f"also: {error}" for error in list(dict.fromkeys(others))[-2:])
     severity: Severity = "critical" if last.kind == "device-lost" else "warning"
-    why = "it left a nearly full slot just as it was"
+    stuck = last.kind == "refused" and failed[-1] is case.requests[-1]
+    why = "it added no token to its slot"
     guess = Suspect("the prompt is longer than the context", why, "the client got HTTP 400")
     return Firing(
-        "info" if last.kind in _UNSURE and len(alike) < 2 else severity,
+        "info" if last.kind in _UNSURE and len(alike) < 2 and not stuck else severity,
         title,
         tuple(evidence),
         _fixes(case, worst),

@@ -120,6 +120,13 @@ def test_a_prompt_that_is_cut_to_fit_by_the_server_or_the_client():
     assert causes(*trimmed, context=8192, **LRU)[-1] == "prompt-cut"
 
 
+@pytest.mark.parametrize(("context", "cause"), [(8192, "prompt-cut"), (65536, "prompt-changed")])
+def test_a_chat_that_drops_as_much_as_it_adds_is_no_benchmark(context, cause):
+    turns = [(6400, 0), (7000, 6499), *[(7000, 40)] * 4]
+    assert causes(*turns, context=context, **LRU)[2:] == [cause] * 4
+    assert not any(causes((7000, 0), (7000, 6999), *turns[2:], context=context, **LRU))
+
+
 @pytest.mark.parametrize("settings", [{}, LRU, {"flags": NO_RAM_CACHE}])
 @pytest.mark.parametrize("lengths", [(1000, 8000), (3000, 4000), (3980, 4020)])
 def test_unrelated_documents_are_seldom_taken_for_a_conversation(lengths, settings):

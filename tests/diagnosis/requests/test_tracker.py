@@ -137,6 +137,18 @@ def test_a_request_that_leaves_a_full_slot_as_it_was_seems_refused(context, outc
     assert watch.poll(released(90, context)).outcome == outcome
 
 
+@pytest.mark.parametrize(("later", "outcome"), [((), "failed"), ((working(9, 0, slot=1),), None)])
+def test_a_slot_left_empty_is_a_refusal_unless_a_later_request_cleared_it(later, outcome):
+    watch = Watch()
+    watch.poll(Slot(0))
+    watch.poll(released(5, 0, True), *later)
+    assert watch.tracker.requests[0].outcome == outcome
+
+
+def test_a_fresh_servers_first_prompt_can_be_the_one_that_is_refused():
+    assert Watch().poll(released(0, 0, True)).failure.kind == "refused"
+
+
 def test_ids_show_a_wait_behind_several_requests():
     """Three come at once, and a fourth when all is over. A reply takes 100 steps and 5 s."""
     watch = Watch()
@@ -180,3 +192,11 @@ def test_the_time_left_allows_for_a_slowdown_unlike_the_expected_one(true_depth)
 def test_several_rounded_shares_give_the_prompts_length():
     positions = [(tokens, round(tokens / 78_839, 2)) for tokens in range(2048, 20_000, 2048)]
     assert prompt_length(positions) == pytest.approx(78_839, rel=0.01)
+
+
+def test_a_chat_whose_replies_go_unseen_is_still_known_as_one():
+    watch = Watch()
+    for task, cached, context in [(1, 5, 3000), (50, 2960, 3400), (99, 70, 3405)]:
+        watch.poll(replace(working(task, 0, cached=cached), context_used_tokens=context - 40))
+        request = watch.poll(released(task, context))
+    assert request.cache_miss.changed_at_token == 70
