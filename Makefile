@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 IMPORT_LINTER = $(shell $(BIN)/python -c 'import sys; print("yes" * (sys.version_info >= (3, 11)))')
 
-.PHONY: run check lint test test-quick coverage tools screenshots benchmark fit-speed fuzz
+.PHONY: run check lint test test-quick test-kernel coverage tools screenshots benchmark fit-speed fuzz
 .PHONY: gpu-check gpu-check-inputs gpu-check-build gpu-check-run gpu-check-rehearsal
 
 run: .venv/installed  ## start the monitor; pass options as ARGS="--pid 123"
@@ -21,6 +21,10 @@ test: .venv/installed-dev tools
 
 test-quick: .venv/installed-dev  ## the tests that need no server
 	$(BIN)/pytest --ignore tests/live $(ARGS)
+
+test-kernel: .venv/installed-dev tools  ## on Debian's own kernel, in QEMU; not part of check
+	command -v qemu-system-x86_64 || apt-get install -y --no-install-recommends qemu-system-x86
+	kernel=$$(tests/kernel/unpack.sh) && SPILLTOP_KERNEL=$$kernel $(BIN)/pytest tests/kernel $(ARGS)
 
 coverage: .venv/installed-dev  ## of the tests that need no server; ARGS=tests gives all
 	$(BIN)/coverage erase
