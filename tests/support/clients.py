@@ -3,12 +3,13 @@
 from msgspec.structs import replace
 
 from spilltop.diagnosis.engine import Diagnosis
-from spilltop.probes.readings.api import Api, Props
+from spilltop.probes.readings.api import Api, Poll, Props, Slot
 from spilltop.probes.readings.log import Log, LoggedRequest
 from spilltop.probes.readings.sample import Launch, Sample, Server
 from tests.support import blueprints
 
 PREFILL_TOKENS_PER_S, DECODE_TOKENS_PER_S = 500, 50
+BATCH_TOKENS, POLL_S = 2048, 0.5
 
 
 class Client:
@@ -56,3 +57,41 @@ class Client:
     def raised(self, *severities):
         found = (finding for frame in self.frames for finding in frame.findings)
         return {f.id for f in found if f.severity in (severities or (f.severity,))}
+
+
+class UnloggedClient(Client):
+    """The same requests, as the polls of a current build's one slot show them."""
+
+    def ask(self, prompt, cached=0, reply=100, **_):
+        new = prompt - cached
+        slots = self._prefill(prompt, cached, new / PREFILL_TOKENS_PER_S)
+        step = round(DECODE_TOKENS_PER_S * POLL_S)
+        slots += [
+            Slot(0, True, self._task, count, True, new, cached, prompt + count)
+            for count in range(step, reply, step)
+        ]
+        return self._show(*slots, Slot(0, False, self._task, 0, False, 0, 0, prompt + reply - 1))
+
+    def give_up(self, prompt, after_s):
+        slots = self._prefill(prompt, 0, after_s)
+        return self._show(*slots, replace(slots[-1], busy=False, prefilled_tokens=0))
+
+    def wait(self, seconds, *polls):
+        self.now += seconds
+        server = replace(self.server, api=replace(self.server.api, polls=polls), log=None)
+        self.frames.append(self._diagnosis.update(Sample(self.now, self.now, servers=(server,))))
+        return self
+
+    def _prefill(self, prompt, cached, seconds):
+        self._task += 100_000
+        step = round(PREFILL_TOKENS_PER_S * POLL_S)
+        counts = range(step, round(seconds * PREFILL_TOKENS_PER_S), step)
+        return [
+            Slot(0, True, self._task, 0, False, n, cached, min(cached + n + BATCH_TOKENS, prompt))
+            for n in (count - count % BATCH_TOKENS for count in counts)
+        ]
+
+    def _show(self, *slots):
+        times = (self.now + POLL_S * number for number in range(1, len(slots) + 1))
+        polls = [Poll(at, at, (slot,)) for at, slot in zip(times, slots, strict=True)]
+        return self.wait(POLL_S * len(slots), *polls)

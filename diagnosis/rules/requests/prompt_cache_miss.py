@@ -76,7 +76,7 @@ def judge(case: Case) -> Answer:
 def _without_a_miss(case: Case, served: Sequence[Request]) -> Answer:
     if len(served) < SURE_TURN:
         return CannotTell(f"needs {SURE_TURN} requests")
-    if all(request.prefilled_tokens is None for request in served):
+    if all(r.prefilled_tokens is None and r.cached_tokens is None for r in served):
         sources = "--metrics or a log" if case.dialect.has("--metrics") else "a log"
         return CannotTell(f"this build gives prompt sizes only with {sources}")
     return CLEAR
@@ -109,7 +109,7 @@ def _missed_unnoticed(turns: Sequence[Request], request: Request, miss: CacheMis
         (miss.lost_s or 0) >= FELT_S
         and len(earlier) >= SURE_TURN - 1
         and (grows or _by_side_request(request, miss))
-        and all(2 * (turn.prefilled_tokens or 0) >= miss.tokens for turn in earlier[-2:])
+        and all(2 * _computed(turn) >= miss.tokens for turn in earlier[-2:])
     )
 
 
@@ -255,6 +255,12 @@ def _by_side_request(request: Request, miss: CacheMiss) -> bool:
 
 def _length(request: Request) -> int:
     return request.prompt_tokens or request.context_used_tokens or request.prefilled_tokens or 0
+
+
+def _computed(request: Request) -> int:
+    if request.prefilled_tokens is None and request.cached_tokens is not None:
+        return _length(request) - request.cached_tokens  # its prefill ended between two polls
+    return request.prefilled_tokens or 0
 
 
 def _seconds(seconds: float) -> str:

@@ -6,7 +6,7 @@ from spilltop.diagnosis.text import GIB
 from spilltop.probes.readings.gpu import GpuSurvey
 from spilltop.probes.readings.system import Host
 from tests.support import blueprints
-from tests.support.clients import Client
+from tests.support.clients import Client, UnloggedClient
 from tests.support.rigs import rig
 
 MISS = "prompt-cache-miss"
@@ -35,6 +35,12 @@ def test_field_case_a_coding_agent_whose_prefix_changes():
     assert finding.lost_time_share == pytest.approx(85 / 93, abs=0.03)
     assert (finding.severity, finding.suspects) == ("warning", ())
     assert client.frames[-1].verdict.finding_id == MISS
+
+
+def test_the_same_agent_is_told_without_the_log_though_its_replies_are_brief():
+    finding = talk(UnloggedClient(), *((n, 18577, 20) for n in (60000, 61200, 63900)))
+    assert finding.title.startswith("The client seems to change the prompt near token 18,577")
+    assert finding.severity == "warning"
 
 
 def test_it_clears_after_three_turns_that_reuse_their_prompts():
@@ -119,9 +125,10 @@ def test_an_embedding_server_has_no_turns():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_healthy_agents_hour_raises_nothing(seed):
+@pytest.mark.parametrize("seen_as", [Client, UnloggedClient])
+def test_a_healthy_agents_hour_raises_nothing(seen_as, seed):
     """Tool output of any size, titles, stops, retyped messages, compactions and new tasks."""
-    draw, client, held = random.Random(seed), Client(), 0
+    draw, client, held = random.Random(seed), seen_as(), 0
     while client.now < 1000 + 3600:
         event, reply = draw.random(), draw.randint(20, 600)
         if event < 0.1:
