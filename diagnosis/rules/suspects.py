@@ -132,7 +132,8 @@ def _cores(signs: _Signs) -> _Weighed:
     crowded = cores and threads and threads > cores.physical  # They wait for each other.
     if waiting >= max(WAITING_CPUS, WAITING_SHARE * (threads or 0)) and not crowded:
         why = f"its threads wait {waiting:.1f} s a second for a CPU"
-        yield 0.8, Suspect("other work on its cores", why, "look for it in `top`")
+        # Waits that prove a rival have a rule of their own. These are too small to be a witness.
+        yield 0.78, Suspect("other work on its cores", why, "look for it in `top`")
     if signs.cpu_share < 0.2:
         return
     if cores and threads and threads > cores.performance:
