@@ -44,7 +44,7 @@ def with_flags(flags):
         "weights 6.0 GiB, KV 4.0 GiB, compute 1.0 GiB (estimate)",
         "| Prefill | 410 tok/s when it last ran |",
         "| Decode | 11.4 tok/s |",
-        "| 2,400 | 0 | ? | 5.85 s | ? | ? | the server |",
+        "| 2,400 | 0 | ? | 5.85 s | ? | ? | ? | the server |",
         "| 61% | weights | `ggml_vec_dot_q4_K_q8_K` | `libggml-cpu` |",
         "| `--ctx-size` | not given | `32768` |",
         "| Pressure | memory some 12.5%, full 4.0%; cpu some 1.0% |",

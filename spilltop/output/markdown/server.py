@@ -107,7 +107,7 @@ def _speed(now: float | None, recent: float | None) -> str:
 def _requests(requests: Sequence[Request]) -> str:
     headings = ["Prompt", "Cached", "Generated", "First token", "Prefill tok/s", "Decode tok/s"]
     return cells.table(
-        [*headings, "Timed by", "Outcome"],
+        [*headings, "Took", "Timed by", "Outcome"],
         (
             [
                 _prompt(r),
@@ -115,12 +115,19 @@ def _requests(requests: Sequence[Request]) -> str:
                 cells.or_unknown(r.first_token_s, cells.seconds),
                 cells.or_unknown(r.prefill_tokens_per_s, text.speed),
                 cells.or_unknown(r.decode_tokens_per_s, text.speed),
-                "the server" if r.exact else "polling",
+                cells.or_unknown(r.duration_s, cells.seconds),
+                _timer(r),
                 prose(r.error or r.outcome or UNKNOWN),
             ]
             for r in requests
         ),
     )
+
+
+def _timer(request: Request) -> str:
+    if request.exact:
+        return "the server"
+    return "polling" if request.decode_tokens_per_s else UNKNOWN
 
 
 def _prompt(request: Request) -> str:

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from spilltop.diagnosis.engine import Diagnosis
+from spilltop.output import markdown
 from spilltop.output.summary import in_words, sum_up
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.saved.text import SavedFileError
@@ -137,6 +138,11 @@ def test_settings_are_taken_and_no_prompt_or_key(read):
 def test_timings_alone_are_a_request(read, words):
     timings = "\n".join(IK.splitlines()[3:5]).replace("       eval", words)
     assert sizes(read(timings)) == [(None, None, 41)]
+
+
+def test_the_report_gives_the_time_of_a_call_that_has_no_counts(read):
+    call = '[GIN] 2025/01/19 - 17:47:08 | 200 | 5.25s | 127.0.0.1 | POST "/api/chat"\n'
+    assert "| 5.25 s | ? | done |" in markdown.report(summed_up(read(OLD_OLLAMA + call)))
 
 
 def test_an_old_ollamas_plan_stands_for_its_silent_runner(read):
