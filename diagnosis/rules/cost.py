@@ -34,4 +34,6 @@ def _predicted(fix: Fix, firing: Firing, rule: Rule, speed: DecodeSpeed) -> Fix:
         after = min(after, now / (1 - lost))  # the rest of the gap has another cause
     if not now or not after or abs(after / now - 1) < NOTICEABLE_CHANGE:
         return fix
+    if rule.slows_decode and after < now:  # the fault hides in the range, and is counted again
+        return fix
     return replace(fix, predicted_tokens_per_s=after)

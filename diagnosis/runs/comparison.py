@@ -40,6 +40,8 @@ def compare(old: ServerFrame, new: ServerFrame, changed: Changes) -> Comparison:
 def _prefill_speed(frame: ServerFrame) -> float | None:
     timed = (r for r in frame.requests if (r.prefilled_tokens or 0) >= TIMED_PREFILL_TOKENS)
     typical = _median(request.prefill_tokens_per_s for request in timed)
+    if any(request.prefilled_tokens and request.finished for request in frame.requests):
+        return typical
     return typical or frame.recent_tokens_per_s.get("prefill")
 
 

@@ -190,3 +190,11 @@ def test_a_rule_that_raises_fails_a_test_and_for_a_user_withdraws_its_finding(mo
         frame = scene.play("idle", 1)
     assert "TypeError" in frame.verdict.unchecked[FINDING]
     assert (frame.findings, "thrashing" in frame.verdict.checked) == ((), True)
+
+
+def test_a_prompt_of_a_few_tokens_gives_no_prefill_speed_to_compare():
+    scene = Scene(flags={"--model": "m.gguf", "--threads": "8"}, load=Load())
+    answer(scene, 1, 1000, 10)
+    restart(scene, model="m.gguf", threads="2")
+    prefill = answer(scene, 1, 8, 10).prefill_tokens_per_s
+    assert (prefill.before, prefill.after) == (500, None)

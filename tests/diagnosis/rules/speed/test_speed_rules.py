@@ -139,3 +139,10 @@ def test_a_restart_that_follows_the_fix_shows_its_prediction(layers, followed):
     scene.gpus, scene.image = after.gpus, after.server.image
     comparison = decode_at(scene, 100, 120).servers[0].comparison
     assert comparison.predicted_decode_tokens_per_s == (promised if followed else None)
+
+
+def test_making_room_for_a_rival_is_not_said_to_slow_the_server_down():
+    scene = scene_of(line="-ngl 0 -t 2", vram_gib=(), cores=2)
+    rival = Neighbour(9, "cc1", 1.0)
+    decode_at(scene, 100, 5, gpu=None, threads=2, cpus=1, waiting=1, neighbours=[rival])
+    assert scene.finding("cpu-contention").fix.endswith("-t 1 -tb 1 leaves it room")
