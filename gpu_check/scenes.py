@@ -9,7 +9,7 @@ from gpu_check.card import CheckError
 from gpu_check.comparisons import Comparison
 from gpu_check.observation import Observation
 from gpu_check.server import Server
-from gpu_check.session import LONGEST_ANSWER_TOKENS, Session
+from gpu_check.session import LONGEST_ANSWER_TOKENS, SPARE_TOKENS, Session
 
 FILL_S = 25
 # A fault that leaves more than this of the speed need not be warned of.
@@ -69,7 +69,7 @@ def deep(session: Session) -> Iterator[Step]:
     plan = session.plan
     with session.serve(plan.dense, plan.deep("on")) as server:
         yield Step("Shallow", _healthy(session.decode(server)))
-        room = plan.deep_context - LONGEST_ANSWER_TOKENS - 24
+        room = plan.deep_context - LONGEST_ANSWER_TOKENS - SPARE_TOKENS
         chat = _fill(session, server, room, FILL_S)
         flash = session.decode(server, after=chat)
     yield Step("Deep", [*_healthy(flash), compare.depth(flash), *compare.memory(flash)])

@@ -30,6 +30,7 @@ ROOT = Path(__file__).parents[1]
 ANSWER_S = 4
 FRAMES_LAG_S = 2.5  # until spilltop has shown the last request's end
 LONGEST_ANSWER_TOKENS = 1000
+SPARE_TOKENS = 24  # of a context
 # Variables that would change a server behind the scene's back.
 _SERVER_SETTINGS = ("LLAMA_", "GGML_", "CUDA_")
 # -lv 4 logs the buffers. The cache of prompts could take 8 GiB of RAM.
@@ -84,16 +85,25 @@ class Session(ExitStack):
     @contextmanager
     def rival(self) -> Iterator[None]:
         """Another process that keeps the card busy."""
-        model, flags = self.plan.rival, self.plan.whole
+        model, flags, tokens = self.plan.rival, self.plan.whole, self.plan.prompt_tokens
         with (
             self._start(model, flags, vram_needed(model, flags), _free_port(), {}) as rival,
             # The second client's request waits in the queue, so that there is no pause.
-            _repeating(lambda: self._prefill_once(rival), clients=2),
+            _repeating(lambda: rival.complete(rival.new_tokens(tokens), 1), clients=2),
         ):
             yield
 
     def prefill(self, server: Server, work: Work = "prefill") -> Observation:
-        return self._observe(server, work, lambda: self._prefill_once(server))
+        least = tokens = self.plan.prompt_tokens
+
+        def answer() -> Timings:
+            nonlocal tokens
+            timings = server.complete(server.new_tokens(tokens), 1)
+            lasting = round(ANSWER_S * 1000 * timings.prompt_n / timings.prompt_ms)
+            tokens = min(max(lasting, least), self.plan.context - SPARE_TOKENS)
+            return timings
+
+        return self._observe(server, work, answer)
 
     def decode(
         self, server: Server, work: Work = "decode", after: Sequence[int] = ()
@@ -111,9 +121,6 @@ class Session(ExitStack):
 
     def announce(self, work: Work | None) -> None:
         self.setup.card.announce(work, self._allocated)
-
-    def _prefill_once(self, server: Server) -> Timings:
-        return server.complete(server.new_tokens(self.plan.prompt_tokens), 1)
 
     def _observe(self, server: Server, work: Work, request: Callable[[], Timings]) -> Observation:
         setup, began = self.setup, time.time()
