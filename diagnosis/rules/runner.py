@@ -99,6 +99,9 @@ class RuleRunner:
     def _debounce(
         self, state: _RuleState, answer: Answer, case: Case, time: float, working: bool
     ) -> None:
+        if not (state.finding or isinstance(answer, Firing)):  # as for most rules, on most ticks
+            state.answer, state.disagreed_s = answer, 0.0
+            return
         answer = costed(answer, state.rule, case.speed) if isinstance(answer, Firing) else answer
         firing = answer if isinstance(answer, Firing) else None
         rise = _rank(firing) - _rank(state.finding)

@@ -37,16 +37,16 @@ class Http:
 
         self.has_key = bool(key)
         self.endpoint = endpoint
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         check_link = None if local else self._check_link
-        self._transport = Transport(endpoint, PROMPT_ANSWER_S, check_link)
+        self._transport = Transport(endpoint, headers, PROMPT_ANSWER_S, check_link)
 
     def get(self, path: str, patience_s: float = PROMPT_ANSWER_S) -> Reply:
         """`patience_s` is how long the answer may take to begin."""
-        return Reply(path, *self._transport.exchange(path, self._headers, None, patience_s))
+        return Reply(path, *self._transport.exchange(path, None, patience_s))
 
     def post(self, path: str, body: dict[str, Any]) -> Reply:
-        return Reply(path, *self._transport.exchange(path, self._headers, body, PROMPT_ANSWER_S))
+        return Reply(path, *self._transport.exchange(path, body, PROMPT_ANSWER_S))
 
     def close(self) -> None:
         self._transport.close()

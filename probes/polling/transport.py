@@ -22,16 +22,19 @@ MAX_ANSWER_BYTES = 16 << 20  # old builds put each slot's whole prompt in /slots
 FIRST_LINK_CHECK_S = 1.0
 LINK_CHECK_S = 5.0
 
-_url = lru_cache(httpx.URL)
-
 
 class Transport(httpx.HTTPTransport):
     """`check_link` is called while a remote server holds an answer. A local one has none."""
 
     def __init__(
-        self, endpoint: Endpoint, prompt_s: float, check_link: Callable[[], None] | None
+        self,
+        endpoint: Endpoint,
+        headers: dict[str, str],
+        prompt_s: float,
+        check_link: Callable[[], None] | None,
     ) -> None:
-        self._base = endpoint.url
+        self._base, self._headers = endpoint.url, headers
+        self._get = lru_cache(self._request)  # the same few are sent over and over
         self._timeouts = {"timeout": httpx.Timeout(prompt_s).as_dict()}
         self._limits = _Limits(prompt_s, check_link)
         # A local certificate names its public host, and the socket is known to be the server's.
@@ -42,12 +45,9 @@ class Transport(httpx.HTTPTransport):
             network_backend=_Network(endpoint.network_pid, self._limits),
         )
 
-    def exchange(
-        self, path: str, headers: dict[str, str], body: object, patience_s: float
-    ) -> tuple[int, bytes]:
+    def exchange(self, path: str, body: object, patience_s: float) -> tuple[int, bytes]:
         """The status and the body. It is a POST if there is a body to send."""
-        method, url = "GET" if body is None else "POST", _url(self._base + path)
-        request = httpx.Request(method, url, headers=headers, json=body, extensions=self._timeouts)
+        request = self._get(path) if body is None else self._request(path, "POST", body)
         reused = any(not kept.has_expired() for kept in self._pool.connections)
         self._limits.begin(path, patience_s)
         try:
@@ -60,8 +60,12 @@ class Transport(httpx.HTTPTransport):
             if isinstance(error, httpx.ProtocolError) and not self._limits.hung_up:
                 raise Unavailable("failed", f"{path} did not answer with HTTP") from None
             if reused and not self._limits.received_bytes:  # servers hang up on a quiet connection
-                return self.exchange(path, headers, body, patience_s)
+                return self.exchange(path, body, patience_s)
             raise Unavailable("failed", f"the connection broke during {path}") from None
+
+    def _request(self, path: str, method: str = "GET", body: object = None) -> httpx.Request:
+        url, timeouts = self._base + path, self._timeouts
+        return httpx.Request(method, url, headers=self._headers, json=body, extensions=timeouts)
 
 
 class _Limits:

@@ -20,6 +20,7 @@ KEEP_S = 3600.0
 KEEP_BYTES = 8 << 20  # a very large rig, or a short interval, gets less than the hour
 CHUNK_S = 120.0
 CHUNK_BYTES = 256 << 10
+BATCH = 10  # Samples are cheaper to pack together, as the CPU's caches go cold between ticks
 
 
 class _Chunk:
@@ -35,32 +36,19 @@ class RewindBuffer:
         self._chunks: deque[_Chunk] = deque()
         self._member = zlib.compressobj(wbits=GZIP)
         self._newest: Sample | None = None
+        self._batch: list[Sample] = []
         self._lock = threading.Lock()
 
     def add(self, sample: Sample) -> None:
-        try:
-            line = encode_line(self._newest, sample)
-        except UnicodeEncodeError:
-            return
         with self._lock:
-            self._newest = sample
-            if not self._chunks:
-                self._chunks.append(_Chunk(sample))
-                return
-            chunk = self._chunks[-1]
-            chunk.changes += self._member.compress(line)
-            if (
-                sample.taken_at - chunk.first.taken_at >= CHUNK_S
-                or len(chunk.changes) > CHUNK_BYTES
-            ):
-                chunk.changes += self._member.flush()
-                self._member = zlib.compressobj(wbits=GZIP)
-                self._chunks.append(_Chunk(sample))
-                self._forget_before(sample.taken_at - KEEP_S)
+            self._batch.append(sample)
+            if len(self._batch) >= BATCH:
+                self._pack_batch()
 
     def save(self, path: Path | str) -> None:
         """May be called from any thread. It waits for the disk, and `add` does not wait for it."""
         with self._lock:
+            self._pack_batch()
             if not self._chunks:
                 raise RecordingError("nothing has been sampled yet")
             first = self._chunks[0].first
@@ -76,6 +64,25 @@ class RewindBuffer:
             with suppress(OSError):
                 Path(path).unlink()
             raise RecordingError(f"cannot write {path}: {error.strerror}") from None
+
+    def _pack_batch(self) -> None:
+        for sample in self._batch:
+            with suppress(UnicodeEncodeError):
+                self._pack(sample, encode_line(self._newest, sample))
+        self._batch.clear()
+
+    def _pack(self, sample: Sample, line: bytes) -> None:
+        self._newest = sample
+        if not self._chunks:
+            self._chunks.append(_Chunk(sample))
+            return
+        chunk = self._chunks[-1]
+        chunk.changes += self._member.compress(line)
+        if sample.taken_at - chunk.first.taken_at >= CHUNK_S or len(chunk.changes) > CHUNK_BYTES:
+            chunk.changes += self._member.flush()
+            self._member = zlib.compressobj(wbits=GZIP)
+            self._chunks.append(_Chunk(sample))
+            self._forget_before(sample.taken_at - KEEP_S)
 
     def _forget_before(self, oldest_at: float) -> None:
         chunks = self._chunks
