@@ -16,25 +16,26 @@ from tests.support.programs import ROOT
 from tests.support.tmux import Pane
 
 SHOTS = {
-    "healthy": ("HEALTHY", (120, 40)),
     "offload": ("OFFLOAD", (120, 40)),
     "thrashing": ("THRASHING", (120, 40)),
+    "healthy": ("HEALTHY", (120, 40)),
+    "standard-pane": ("OFFLOAD", (80, 24)),
     "small-pane": ("OFFLOAD", (60, 16)),
 }
 
 
 def play_until(label):
-    """Stops in the last steady decode under this verdict."""
+    """Stops where a decode has run longest under this verdict."""
     frames = list(Diagnosis().frames(read_recording(RECORDING)))
-    last = max(
-        index
+    _, last = max(
+        (server.phase_elapsed_s if server.phase == "decode" else 0, index)
         for index, frame in enumerate(frames)
         for server in frame.servers
-        if frame.verdict.label == label and server.phase == "decode" and server.phase_elapsed_s > 4
+        if frame.verdict.label == label
     )
 
     def held():
-        yield from frames[:last]
+        yield from frames[: last + 1]
         threading.Event().wait()
 
     screen.show(held(), "demo")
