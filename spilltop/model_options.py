@@ -3,6 +3,7 @@
 import argparse
 import re
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from spilltop.diagnosis.memory.settings import CACHE_TYPE_BYTES
@@ -59,8 +60,8 @@ def add_options(
     parser: argparse.ArgumentParser,
     valued: ValuedFlags | None = None,
     switches: Switches | None = None,
-) -> list[str]:
-    """With these flags besides the shared ones. Returns every spelling of them all."""
+) -> dict[str, bool]:
+    """With these flags besides the shared ones. Says of every spelling whether it takes a value."""
     valued, switches = _VALUED_FLAGS | (valued or {}), _SWITCHES | (switches or {})
     parser.add_argument(
         "--vram",
@@ -88,8 +89,14 @@ def add_options(
     )
     for names, summary in switches.items():
         group.add_argument(*names, dest=names[0], action="store_const", const="", help=summary)
-    listed = [name for spellings in (*valued, *switches) for name in spellings]
-    return ["--vram", "--json", "--flash-attn", "-fa", *listed]
+    with_value = dict.fromkeys(chain(("--vram", "--flash-attn", "-fa"), *valued), True)
+    return with_value | dict.fromkeys(chain(("--json",), *switches), False)
+
+
+def completed(start: str) -> str | None:
+    """The one shared flag with a single dash that begins so, as `-ngl` for `-ng`."""
+    names = [name for name in chain(("-fa",), *_VALUED_FLAGS, *_SWITCHES) if name.startswith(start)]
+    return names[0] if len(names) == 1 and not start.startswith("--") else None
 
 
 def flags_of(args: argparse.Namespace) -> dict[str, str]:

@@ -125,7 +125,7 @@ def settings_from(flags: Mapping[str, str]) -> Settings:
             pattern for pattern, _, device in overrides if re.search("^CPU|_Host$", device)
         ),
         split_mode=flags.get("--split-mode", Settings.split_mode),
-        tensor_split=tuple(map(float, shares)),
+        tensor_split=tuple(map(float, shares)) if any(map(float, shares)) else (),
         fit_margin_bytes=None if flags.get("--fit") in ("off", "0", "false") else fit_margin,
         n_cpu_ffn=_positive(flags, "--n-cpu-ffn") or 0,
         moe_cache_bytes=(_positive(flags, "--moe-cache-mib") or 0) * MIB,

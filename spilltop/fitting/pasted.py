@@ -2,14 +2,17 @@
 
 import re
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 from spilltop.errors import UsageError
+from spilltop.model_options import completed
 from spilltop.probes.servers.llama_flags import parse_flags
 
 _FLAG = re.compile(r"--?[A-Za-z][A-Za-z0-9_.-]{0,40}(?==|\Z)")
+_JOINED = re.compile(r"(-[a-z]+)([0-9]+[kK]?)")
+_COMMAND = re.compile(r"llama(-server(\.exe)?|\s+server?)['\"]?[\s\\]+-|(^|\s)(-m|--model)\s")
 _VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _SHELL_OPERATOR = re.compile(r"[0-9]?[|&<>]")
 _TAKES_SECRET = ("--api-key", "--hf-token", "-hft")  # A key may begin with a dash.
@@ -27,23 +30,33 @@ class ServerCommand:
     """Outside a pasted command, flags that llama-server is not known to have. Likely slips."""
 
 
-def read_command(words: Sequence[str], known: Collection[str]) -> ServerCommand:
-    words = [part for word in words for part in _unquoted(word) if part != "--"]
+def read_command(words: Sequence[str], known: Mapping[str, bool]) -> ServerCommand:
+    """`known` says of each option whether it takes a value."""
+    words = [
+        part
+        for previous, word in pairwise(("", *words))
+        for part in ([word] if _takes_value(previous, known) else _unquoted(word))
+        if part != "--"
+    ]
     command = ServerCommand()
     if found := _program_at(words):
         command.program = tuple(words[found])
         before, words = words[: found.start], words[found.stop :]
-        words = [part for word in before for part in _as_flags(word, command.ignored)] + words
+        words = [*_before_program(before, known, command.ignored), *words]
     pasted = bool(found) or any(word.partition("=")[0] in ("-m", "--model") for word in words)
     is_value = is_secret = False
     for word in words:
+        if (joined := _JOINED.fullmatch(word)) and known.get(joined[1]) and not is_secret:
+            word = "=".join(joined.groups())
         flag = None if is_secret else _FLAG.match(word)
         if flag:
             name = flag[0].replace("_", "-")
+            is_servers = pasted or bool(parse_flags([name, "x"], None))
+            name = name if is_servers else completed(name) or name
             skipped = name not in known
             if not skipped:
                 command.words.append(name + word[flag.end() :])
-            elif pasted or parse_flags([name, "x"], None):
+            elif is_servers:
                 command.ignored.append(name)
             else:
                 command.unknown.append(name)
@@ -56,9 +69,13 @@ def read_command(words: Sequence[str], known: Collection[str]) -> ServerCommand:
     return command
 
 
+def _takes_value(word: str, known: Mapping[str, bool]) -> bool:
+    return known.get(word, bool(_FLAG.fullmatch(word)))
+
+
 def _unquoted(word: str) -> list[str]:
     """The words of a command that came as one argument, up to a pipe or a redirection."""
-    if not re.search(r"llama(-server(\.exe)?|\s+server?)['\"]?[\s\\]+-", word):
+    if not _COMMAND.search(word):
         return [word]
     try:
         parts = shlex.split(re.sub(r"\\\s*\n", " ", word))
@@ -77,12 +94,18 @@ def _program_at(words: Sequence[str]) -> slice | None:
     return None
 
 
-def _as_flags(word: str, ignored: list[str]) -> list[str]:
-    """A word from before the program's name: an option of ours, a variable, or a prompt sign."""
-    variable = _VARIABLE.fullmatch(word)
-    if not variable:
-        return [] if word in ("$", "env", "sudo", "exec", "nohup") else [word]
-    flags = parse_flags((), {variable[1]: variable[2]})
-    if not flags:
-        ignored.append(variable[1])
-    return [f"{name}={value}" if value else name for name, value in flags.items()]
+def _before_program(
+    words: Sequence[str], known: Mapping[str, bool], ignored: list[str]
+) -> Iterator[str]:
+    """Variables, and our own options. Those of a launcher, as in `taskset -c 0-7`, are not."""
+    launched = False
+    for previous, word in pairwise(("", *words)):
+        if variable := _VARIABLE.fullmatch(word):
+            flags = parse_flags((), {variable[1]: variable[2]})
+            if not flags:
+                ignored.append(variable[1])
+            yield from (f"{name}={value}" if value else name for name, value in flags.items())
+        elif not launched and (word.startswith("-") or _takes_value(previous, known)):
+            yield word
+        else:
+            launched = True

@@ -66,12 +66,14 @@ def read_question(parser: argparse.ArgumentParser, words: Sequence[str]) -> Ques
     )
     parser.add_argument("--model", "-m", dest="named", metavar="MODEL", type=Path, help="the same")
     known = model_options.add_options(parser, _VALUED_FLAGS, _SWITCHES)
-    command = read_command(words, {*known, "--model", "-m", "--help", "-h"})
+    command = read_command(
+        words, known | {"--model": True, "-m": True, "--help": False, "-h": False}
+    )
     if command.unknown:
         parser.error(f"unknown argument '{command.unknown[0]}'")
     args, strays = parser.parse_known_args(command.words)
     if strays or (args.model and args.named):  # They are not repeated, as one may be a key.
-        parser.error("give one model, and no other words without a flag")
+        parser.error("give one model, or a command that starts llama-server or llama serve")
     if not (path := args.named or args.model):
         parser.error("name the model's GGUF file, as MODEL or with -m: fit downloads nothing")
     flags = model_options.flags_of(args)

@@ -115,12 +115,44 @@ def test_a_file_that_is_no_model_gets_one_line(capsys):
         "--vram 24 -- llama-server -m model.gguf -c 32768",
         "--vram 24 'llama-server \\\n -m model.gguf \\\n -c 32768 > log 2>&1'",
         "'LLAMA_ARG_CTX_SIZE=32768 llama-server -m model.gguf' --vram 24",
+        "model.gguf --vram 24 -c32768",
+        "--vram 24 '-m model.gguf -c 32k'",
+        "--vram 24 taskset -c 0-7 llama-server -m model.gguf -c 32768",
+        "--vram 24 'time numactl -m 0 env LLAMA_ARG_CTX_SIZE=32768 llama-server -m model.gguf'",
     ],
 )
 def test_it_takes_what_people_type(ask, capsys, words):
     usual = ask(b.QWEN3_14B, "--vram", "24GiB", "-c", "32768")
     assert main(["fit", "--json", *shlex.split(words)]) == 0
     assert json.loads(capsys.readouterr().out) == usual
+
+
+@pytest.mark.parametrize(
+    ("short", "whole"),
+    [("-ng 9", "-ngl 9"), ("-nc 3", "-ncmoe 3"), ("-u 64 -b64", "-ub 64 -b 64"), ("-nk", "-nkvo")],
+)
+def test_a_flag_may_be_cut_short(ask, short, whole):
+    answer = ask(b.MOE, "--vram", "8", *short.split())
+    assert answer == ask(b.MOE, "--vram", "8", *whole.split()) != ask(b.MOE, "--vram", "8")
+
+
+def test_shares_that_are_all_zero_split_as_no_shares_do(ask):
+    assert ask(b.QWEN3_14B, "--vram", "8,8", "-ts", "0,0", "-c", "4k")["fits"]
+    assert all(gpu["weight_bytes"] for gpu in ask(b.TINY, "--vram", "8,8", "-ts", "0,0")["gpus"])
+
+
+@pytest.mark.parametrize("program", ["./server", "llama-cli", "docker run llama.cpp:server"])
+def test_the_command_of_another_program_is_refused_without_its_key(capsys, program):
+    assert main(["fit", f"{program} -m model.gguf --api-key hush"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "llama-server" in line
+    assert "hush" not in line
+
+
+def test_a_prompt_that_looks_like_a_command_is_only_a_value(capsys, models):
+    words = ["--vram", "8", "-m", str(models.tiny), "-p", "run python -m hush, won't you"]
+    assert main(["fit", *words]) == 0
+    assert "hush" not in capsys.readouterr().out
 
 
 def test_threads_are_no_tensor_split(ask):
