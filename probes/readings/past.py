@@ -1,6 +1,12 @@
 """What is remembered of a server's earlier runs. The history store keeps these same types."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+# A damaged row can still be JSON. These keep out what no calendar or division can take.
+_Time = Annotated[float, Meta(ge=0, le=1e11)]
+_Speed = Annotated[float, Meta(gt=0)]
 
 
 class Timing(Struct, frozen=True, array_like=True):
@@ -11,7 +17,7 @@ class Timing(Struct, frozen=True, array_like=True):
     depth_tokens: int
     """The context in use halfway through."""
     tokens: int
-    tokens_per_s: float
+    tokens_per_s: _Speed
     drafted: bool = False
 
     @property
@@ -41,8 +47,8 @@ class PastRun(Struct, frozen=True):
     model: str
     hardware: str
     """The CPU and the GPUs by name, or the address of a server on another machine."""
-    began_time: float
-    ended_time: float
+    began_time: _Time
+    ended_time: _Time
     """When it was first and last seen."""
     pid: int | None = None
     started_at: float = 0.0

@@ -15,6 +15,7 @@ from spilltop.errors import UsageError
 from spilltop.history import StoreError, list_runs
 
 _UNIT_S = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
+_SHORT_UNITS = {"secs": "s", "mins": "m", "hr": "h", "hrs": "h", "wk": "w", "wks": "w"}
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([a-z]+)(?: ago)?")
 _HEADER = ("began", "lasted", "model", "decode", "depth", "prefill", "warnings", "changed")
@@ -79,10 +80,12 @@ def _moment(text: str) -> float:
     words = text.strip().lower()
     if age := _AGE.fullmatch(words):
         for unit, seconds in _UNIT_S.items():
-            if unit.startswith(age[2]):
+            if unit.startswith(_SHORT_UNITS.get(age[2], age[2])):
                 return time.time() - float(age[1]) * seconds
     if words in _DAYS_AGO:
         words = str(date.today() - timedelta(_DAYS_AGO[words]))
+    elif re.fullmatch(r"[0-9]{2}:[0-9:]+", words):
+        words = f"{date.today()} {words}"
     try:
         return datetime.fromisoformat(words.upper().replace("Z", "+00:00")).timestamp()
     except (ValueError, OverflowError):

@@ -35,6 +35,8 @@ def test_it_lists_the_oldest_first_with_what_changed(capsys):
         ("2001-01-01", [40, 20]),
         ("yesterday", [20]),
         ("2 hours ago", [20]),
+        ("90 mins ago", [20]),
+        ("100 hrs", [40, 20]),
         ("5m", []),
     ],
 )
@@ -44,6 +46,20 @@ def test_json_has_a_line_for_each_run_since(capsys, since, speeds):
     assert [run["decode_tokens_per_s"] for run in runs] == speeds
     keys = {"id", "model", "flags", "began_time", "ended_time", "prefill_tokens_per_s", "findings"}
     assert all(keys <= run.keys() for run in runs)
+
+
+def test_a_time_of_day_is_todays(capsys):
+    Store().write({"now": past_run(speed=7, ended_time=time.time() + 60)})
+    assert main(["history", "--json", "--since", "00:00"]) == 0
+    runs = map(json.loads, capsys.readouterr().out.splitlines())
+    assert {run["decode_tokens_per_s"] for run in runs} - {20} == {7}
+
+
+@pytest.mark.parametrize("damage", [{"began_time": 1e300}, {"ended_time": -1e18}])
+def test_a_row_with_an_impossible_time_is_passed_over(capsys, damage):
+    Store().write({"damaged": past_run(**damage)})
+    assert main(["history"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 3
 
 
 def test_bad_input_gets_one_line(capsys, history_file):
