@@ -28,7 +28,7 @@ from spilltop.probes.readings.system import (
     Stall,
     Thread,
 )
-from spilltop.probes.saved.dmon import read_dmon
+from spilltop.probes.saved.files import read_saved
 
 PID = 4242
 EPOCH = 1_800_000_000
@@ -201,7 +201,7 @@ class Scene:
 def replay_dmon(folder, columns, *rows):
     path = folder / "dmon.log"
     path.write_text("\n".join([f"# gpu {columns}", *rows, ""]))
-    return list(Diagnosis().frames(read_dmon(path)))
+    return list(Diagnosis().frames(read_saved(path)))
 
 
 def dmon_frames(gpus_by_second):

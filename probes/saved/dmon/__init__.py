@@ -3,24 +3,18 @@
 import re
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time, timedelta
-from pathlib import Path
 
 from spilltop.probes.readings.gpu import Card, Gpu, GpuSurvey, Throttle
 from spilltop.probes.readings.sample import Sample
 from spilltop.probes.saved.dmon.table import Row, Table, number
 from spilltop.probes.saved.meters import selection_by_meters
-from spilltop.probes.saved.text import UNDATED, Text, open_text
+from spilltop.probes.saved.text import UNDATED, Text
 
 _CLOCK = re.compile(r"(\d\d?):(\d\d):(\d\d)(?:\.\d+)?\s?([AaPp][Mm])?")
 _DATE = re.compile(r"(20\d\d)(\d\d)(\d\d)")
 _LONGEST_STEP_S = 7 * 86400  # a long log is read in stretches, days apart
 _MIB = 1 << 20
 _SILENT_ROWS_WHEN_LOST = 3
-
-
-def read_dmon(path: Path) -> Iterator[Sample]:
-    with open_text(path) as text:
-        yield from dmon_samples(text)
 
 
 def dmon_samples(text: Text) -> Iterator[Sample]:

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from spilltop.probes.saved.dmon import read_dmon
 from spilltop.probes.saved.dmon.table import LONGEST_PREAMBLE_LINES
+from spilltop.probes.saved.files import read_saved
 from spilltop.probes.saved.text import SavedFileError
 
 HEADER = """\
@@ -28,16 +28,6 @@ METERS = [
     [(0, 12, 2, 6269e6, 958e6), (1, 25, 4, 298e6, 40e6)],
     [(0, 15, 3, 6580e6, 1248e6), (1, 24, 5, 310e6, 1041e6)],
 ]
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(content):
-        path = tmp_path / "dmon.log"
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_dmon(path))
-
-    return read
 
 
 def meters(samples):
@@ -157,9 +147,9 @@ def test_skipped_rows_are_counted(read):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "no dmon header"),
-        (FIRST, "no dmon header"),
-        (bytes(range(256)) * 100, "no dmon header"),
+        ("", "nothing to replay"),
+        (FIRST, "nothing to replay"),
+        (bytes(range(256)) * 100, "nothing to replay"),
         ("\n" * LONGEST_PREAMBLE_LINES + LOG, "no dmon header"),
         ("# gpu enc dec\n0 0 0\n", "no useful column"),
         ("# gpu pid type sm mem command\n0 12 C 5 5 llama\n", "pmon"),
@@ -168,13 +158,13 @@ def test_skipped_rows_are_counted(read):
     ids=["empty", "rows alone", "binary", "late header", "useless", "pmon", "header alone"],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(read, content, message):
-    with pytest.raises(SavedFileError, match=f"dmon.log: .*{message}"):
+    with pytest.raises(SavedFileError, match=f"saved.log: .*{message}"):
         read(content)
 
 
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(SavedFileError, match=r"cannot read .*absent: No such file"):
-        next(read_dmon(tmp_path / "absent"))
+        next(read_saved(tmp_path / "absent"))
 
 
 def test_a_long_log_is_streamed(tmp_path):
@@ -182,7 +172,7 @@ def test_a_long_log_is_streamed(tmp_path):
     path.write_text(HEADER + FIRST * 100_000)
     tracemalloc.start()
     try:
-        assert meters([next(read_dmon(path))]) == METERS[:1]
+        assert meters([next(read_saved(path))]) == METERS[:1]
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
     finally:
         tracemalloc.stop()
