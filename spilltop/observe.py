@@ -16,6 +16,7 @@ from spilltop.diagnosis.engine import Diagnosis
 from spilltop.diagnosis.finding_ids import FINDING_IDS
 from spilltop.diagnosis.frame import Frame
 from spilltop.diagnosis.hotspots.demand import pids_to_sample
+from spilltop.durations import seconds_in
 from spilltop.errors import UsageError
 from spilltop.history.keeper import Keeper
 from spilltop.probes.discovery import target
@@ -158,7 +159,7 @@ def seconds(least: float, most: float) -> Callable[[str], float]:
         try:
             value = float(text)
         except ValueError:
-            value = math.nan
+            value = seconds_in(text) or math.nan
         if not least <= value <= most:
             raise argparse.ArgumentTypeError(f"'{text}' is not {least:g} to {most:g} seconds")
         return value
@@ -195,10 +196,13 @@ def _key(given: str | None) -> str | None:
 
 
 def _check_readable(path: Path) -> None:
-    if not path.is_file():
-        raise UsageError(f"--log: {path} {'is not a file' if path.exists() else 'does not exist'}")
-    if not os.access(path, os.R_OK):
-        raise UsageError(f"--log: {path} may not be read")
+    try:
+        if not path.is_file():
+            cause = "is not a file" if path.exists() else "does not exist"
+            raise UsageError(f"--log: {path} {cause}")
+        path.open("rb").close()
+    except OSError as error:
+        raise UsageError(f"--log: {path} may not be read: {error.strerror}") from None
 
 
 def _pid(text: str) -> int:

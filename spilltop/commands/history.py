@@ -11,13 +11,11 @@ import msgspec
 
 from spilltop.diagnosis.history.listing import ListedRun
 from spilltop.diagnosis.text import duration, plain, speed
+from spilltop.durations import seconds_in
 from spilltop.errors import UsageError
 from spilltop.history import StoreError, list_runs
 
-_UNIT_S = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
-_SHORT_UNITS = {"secs": "s", "mins": "m", "hr": "h", "hrs": "h", "wk": "w", "wks": "w"}
 _DAYS_AGO = {"today": 0, "yesterday": 1}
-_AGE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([a-z]+)(?: ago)?")
 _HEADER = ("began", "lasted", "model", "decode", "depth", "prefill", "warnings", "changed")
 _ALIGNMENT = "<><>>><<"
 
@@ -78,10 +76,8 @@ def _cells(run: ListedRun) -> tuple[str, ...]:
 
 def _moment(text: str) -> float:
     words = text.strip().lower()
-    if age := _AGE.fullmatch(words):
-        for unit, seconds in _UNIT_S.items():
-            if unit.startswith(_SHORT_UNITS.get(age[2], age[2])):
-                return time.time() - float(age[1]) * seconds
+    if (age_s := seconds_in(words.removesuffix(" ago"))) is not None:
+        return time.time() - age_s
     if words in _DAYS_AGO:
         words = str(date.today() - timedelta(_DAYS_AGO[words]))
     elif re.fullmatch(r"[0-9]{2}:[0-9:]+", words):

@@ -4,7 +4,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -119,7 +119,7 @@ class _Progress:
 
 
 def _speed(text: str) -> float:
-    try:
-        return observe.seconds(0.1, 1000)(text)
-    except argparse.ArgumentTypeError:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0.1 to 1000") from None
+    with suppress(ValueError):
+        if 0.1 <= float(text) <= 1000:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0.1 to 1000")

@@ -20,6 +20,7 @@ from spilltop.diagnosis.memory.room import Room, room_before_loading
 from spilltop.diagnosis.memory.search import MODEST_CONTEXT_TOKENS, with_context
 from spilltop.diagnosis.memory.settings import settings_from
 from spilltop.diagnosis.text import counted, duration, plain, size
+from spilltop.durations import seconds_in
 from spilltop.errors import UsageError
 from spilltop.probes.discovery.scan import find_servers
 from spilltop.probes.gpu import survey_once
@@ -33,7 +34,6 @@ from spilltop.tuning.choice import Trial, choose
 from spilltop.tuning.plan import Machine, Plan, make_plan, needed_ram_bytes, remaining
 
 BUSY_SM_PERCENT = 50  # a desktop stays well under this
-_UNIT_S = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -215,7 +215,6 @@ def _count(text: str) -> int:
 
 
 def _seconds(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]+)?) ?(|s|m|min|h)", text)
-    if not match or not float(match[1]):
+    if not (seconds := seconds_in(text) or seconds_in(f"{text} s")):
         raise argparse.ArgumentTypeError(f"'{text}' is not a time such as 90s, 20m or 1h")
-    return float(match[1]) * _UNIT_S[match[2]]
+    return seconds

@@ -1,6 +1,8 @@
 """Reads `fit`'s arguments: its own options, llama-server's flags, or a whole server command."""
 
 import argparse
+import os
+import stat
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,9 +79,9 @@ def read_question(parser: argparse.ArgumentParser, words: Sequence[str]) -> Ques
     if not (path := args.named or args.model):
         parser.error("name the model's GGUF file, as MODEL or with -m: fit downloads nothing")
     flags = model_options.flags_of(args)
-    shape = model_options.read_shape(path.expanduser())
+    shape = model_options.read_shape(_expanded(path))
     for name in flags.keys() & {"--model-draft", "--mmproj"}:
-        flags[name] = str(Path(flags[name]).expanduser())
+        flags[name] = str(_expanded(flags[name]))
     if "--model-draft" in flags:
         shape = replace(shape, draft=model_options.read_shape(Path(flags["--model-draft"])))
         if not (shape.draft and shape.draft.mtp_layers):  # Without it, the draft lies unused.
@@ -105,8 +107,15 @@ def _check(shape: Shape, settings: Settings) -> None:
         raise UsageError("this model has no MTP blocks: drop --spec-type draft-mtp, or add -md")
 
 
+def _expanded(path: str | Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown ~name)
+
+
 def _file_bytes(path: str) -> int:
     try:
-        return Path(path).stat().st_size
+        status = Path(path).stat()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    if not stat.S_ISREG(status.st_mode):
+        raise UsageError(f"{path} is not a file")
+    return status.st_size

@@ -3,10 +3,12 @@
 import os
 import subprocess
 import sys
+from argparse import ArgumentParser
 
 import pytest
 
 from spilltop.cli import COMMANDS, main
+from spilltop.commands import check, tune
 from tests.support.llama_server import free_port
 from tests.support.programs import SPILLTOP
 
@@ -33,6 +35,10 @@ def keep_signal_handlers(monkeypatch):
         (["check", "--json", "--markdown"], "not allowed with"),
         (["watch", "--ignore", "trashing"], "'trashing' is not a finding; choose from"),
         (["watch", "--log", "/no/such.log"], "/no/such.log does not exist"),
+        (["watch", "--log", "long" * 99], "File name too long"),
+        (["watch", "--interval", "2m"], "'2m' is not 0.1 to 60 seconds"),
+        (["demo", "--speed", "2m"], "'2m' is not a number"),
+        (["tune", "model.gguf", "--budget", "0"], "'0' is not a time"),
         (["watch", "--api-key", "a\nb"], "characters that HTTP cannot carry"),
         (["replay", "/no/such\x1b[2J.gz"], "/no/such?[2J.gz"),
         (["replay"], "FILE"),
@@ -45,6 +51,22 @@ def test_bad_usage_gets_one_line_that_names_the_cause(capsys, arguments, cause):
     assert (out, error.count("\n")) == ("", 1)
     assert error.startswith("spilltop: ")
     assert cause in error
+
+
+@pytest.mark.parametrize(
+    ("command", "words", "seconds"),
+    [
+        (check, ["--for", "30"], 30),
+        (check, ["--for", "30s"], 30),
+        (check, ["--for", "2 mins"], 120),
+        (tune, ["model.gguf", "--budget", "90"], 90),
+        (tune, ["model.gguf", "--budget", "1.5h"], 5400),
+    ],
+)
+def test_a_time_may_have_a_unit(command, words, seconds):
+    command.add_arguments(parser := ArgumentParser())
+    args = parser.parse_args(words)
+    assert (args.budget if command is tune else args.duration_s) == seconds
 
 
 def test_a_url_where_nothing_listens_is_refused(capsys):

@@ -90,6 +90,8 @@ def test_a_models_own_words_stay_text(tmp_path, capsys):
         ("--spec-type draft-mtp", "no MTP blocks"),
         ("-m other.gguf", "give one model"),
         ("--mmproj nowhere.gguf", "cannot read nowhere.gguf"),
+        ("--mmproj /", "/ is not a file"),
+        ("-md ~no-such-user/draft.gguf", "cannot read ~no-such-user/draft.gguf"),
         ("-np 0", "not a number of slots"),
         ("-ctk q3", "not one of"),
         ("-fa off -ctv q8_0", "needs flash attention"),
