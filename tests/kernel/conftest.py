@@ -19,9 +19,11 @@ def guest(tmp_path_factory, models):
         yield booted
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def monitor(guest):
-    return Monitor(guest)
+    """A new one for each test: under emulation, its search for servers soon spends its budget."""
+    with closing(Monitor(guest)) as started:
+        yield started
 
 
 @pytest.fixture
@@ -36,4 +38,4 @@ def serve(guest, monitor, models):
 
     yield start
     for pid in pids:
-        guest.run(f"kill -9 {pid}; wait {pid}; true")
+        guest.kill(pid)

@@ -69,6 +69,9 @@ class Guest:
         words = shlex.join(["sh", "-c", script, "sh", *map(str, command)])
         return int(self.run(f"{words} >>{log} 2>&1 & echo $!")), log
 
+    def kill(self, pid):
+        self.run(f"kill -9 {pid}; wait {pid}; true")
+
     def cgroup(self, path, **settings):
         """`memory_max=1` writes memory.max."""
         folder = Path("/sys/fs/cgroup", path)
@@ -96,7 +99,8 @@ class Monitor:
     """An ordinary user's `spilltop watch --json` in the guest."""
 
     def __init__(self, guest):
-        _, self._log = guest.start(*AS_USER, *SPILLTOP, "watch", "--json")
+        self._guest = guest
+        self._pid, self._log = guest.start(*AS_USER, *SPILLTOP, "watch", "--json")
 
     def until(self, condition, what):
         """What the condition gives for the newest Frame, once that is true."""
@@ -119,6 +123,9 @@ class Monitor:
             return found and found["pid"] == pid and (found, frame)
 
         return self.until(raised, finding_id)
+
+    def close(self):
+        self._guest.kill(self._pid)
 
     def _newest(self):
         text = self._log.read_text()
