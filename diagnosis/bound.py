@@ -4,6 +4,7 @@ from spilltop.diagnosis.frame.finding import Verdict
 from spilltop.diagnosis.frame.speed import TokenPart
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import GpuLoad, load_of, meters_of
+from spilltop.diagnosis.rules.gpu_suspects import is_deep_unseen
 from spilltop.diagnosis.speed.budget import TokenBudget
 from spilltop.diagnosis.speed.setup import Missing
 from spilltop.diagnosis.speed.words import describe_depth, describe_reads
@@ -54,6 +55,8 @@ def judge_speed(case: Case) -> Verdict | None:
 def _rated(case: Case, budget: TokenBudget) -> str:
     if case.speed.gap_share:
         return "Decode is just under its expected range, with no fault found"
+    if is_deep_unseen(case):
+        return f"Decode is as fast as a long chat allows, bound by {_BOUNDS['gpu_weights']}"
     bound = _BOUNDS[max(budget.parts_s, key=budget.parts_s.__getitem__)]
     return f"Decode is as fast as expected, bound by {bound}"
 

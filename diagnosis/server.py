@@ -45,7 +45,7 @@ class ServerDiagnosis:
         self._totals = Totals()
         self._worked_at: float | None = None
         self._speeds: dict[WorkPhase, float] = {}
-        self._prefills: tuple[Timing, ...] = ()
+        self._first_timings: dict[WorkPhase, tuple[Timing, ...]] = {"decode": (), "prefill": ()}
         self._profiled_phase: ProfiledPhase | None = None
         self._tool = "perf"
 
@@ -73,7 +73,10 @@ class ServerDiagnosis:
         live = activity.decode_tokens_per_s if activity.phase == moment.phase == "decode" else None
         self._speed.meter.update(live, moment.duration_s, requests)
         if working:
-            self._prefills = thinned(self._prefills, timings_of(requests, "prefill"), last=0)
+            self._first_timings = {
+                phase: thinned(kept, timings_of(requests, phase), last=0)
+                for phase, kept in self._first_timings.items()
+            }
         case = Case(
             server=server,
             host=sample.host,
@@ -88,7 +91,7 @@ class ServerDiagnosis:
             recent_tokens_per_s=self._speeds,
             speed=self._speed.update(server, footprint, sample.host, sample.survey.gpus, requests),
             loads=loads,
-            prefills=self._prefills,
+            first_timings=self._first_timings,
         )
         findings = self._rules.update(case, sample.wall_time, working=working)
         return self._frame(case, activity, findings, sample.taken_at), findings

@@ -10,6 +10,7 @@ from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.runner import RuleRunner
 
 OFFERED_GAIN = 1.15
+LEADING_GAIN = 3  # A server beside an unused GPU that is this much faster is not called healthy.
 _LEADING_NOTES = ("slower-than-expected", "spare-gpu", "partial-offload", "slow-load")
 """These say what bounds the speed. Other notes leave the headline to the speed itself."""
 
@@ -24,7 +25,7 @@ NO_SERVER = Verdict(
 def verdict(
     case: Case, findings: Sequence[Finding], runner: RuleRunner, idle_s: float | None
 ) -> Verdict:
-    cause = next((f for f in findings if f.severity != "info" or f.id in _LEADING_NOTES), None)
+    cause = next((f for f in findings if _leads(f, case)), None)
     if case.server.state == "unreachable" and case.phase == "unknown":
         chosen = Verdict("waiting", "NO ANSWER", "The server does not answer")
     elif cause:
@@ -36,6 +37,13 @@ def verdict(
     else:
         chosen = _no_work_yet(case)
     return replace(chosen, age_s=idle_s, checked=runner.checked, unchecked=runner.unchecked)
+
+
+def _leads(finding: Finding, case: Case) -> bool:
+    measured, after = case.speed.measured_tokens_per_s, finding.predicted_tokens_per_s
+    if finding.id == "cpu-fallback" and measured and after and after >= LEADING_GAIN * measured:
+        return True
+    return finding.severity != "info" or finding.id in _LEADING_NOTES
 
 
 def verdict_of(finding: Finding, label: str) -> Verdict:

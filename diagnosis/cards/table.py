@@ -68,7 +68,7 @@ Pro W7800 32GB=576, Pro W7800 48GB=864, Pro W7900=864, Pro R9700=640
 Arc A310=124, Arc A380=186, Arc A580=512, Arc A750=512, Arc A770 8GB=512, Arc A770 16GB=560
 Arc A350M=112, Arc A370M=112, Arc A550M=224, Arc A730M=336, Arc A770M=512, Arc B570=380
 Arc B580=456, Arc Pro A40=192, Arc Pro A60=384, Arc Pro B50=224, Arc Pro B60=456
-Flex 140=168, Flex 170=576
+Arc Pro B70=608, Flex 140=168, Flex 170=576
 """
 
 HBM = """
@@ -153,4 +153,5 @@ PCI_IDS = {
     "8086:e20c": "Arc B570",
     "8086:e211": "Arc Pro B60",
     "8086:e212": "Arc Pro B50",
+    "8086:e223": "Arc Pro B70",
 }

@@ -1,6 +1,6 @@
 """Everything that a rule may look at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from spilltop.diagnosis.activity.moment import Evidence, Moment
@@ -38,7 +38,7 @@ class Case:
     speed: DecodeSpeed
     loads: tuple[Run, ...]
     """The models that this server's manager has loaded lately, oldest first."""
-    prefills: tuple[Timing, ...] = ()
+    first_timings: dict[WorkPhase, tuple[Timing, ...]] = field(default_factory=dict)
     """Of this process: the first few at each depth."""
 
     @property

@@ -26,7 +26,7 @@ def _predicted(fix: Fix, firing: Firing, rule: Rule, speed: DecodeSpeed) -> Fix:
     closes_gap = rule.slows_decode and bool(speed.gap_share) and firing.severity != "info"
     is_the_cure = fix is firing.fixes[0] and not firing.suspects
     changes_decode = fix.flags or fix.remove or (closes_gap and is_the_cure)
-    is_a_long_shot = firing.suspects and fix is not firing.fixes[0]
+    is_a_long_shot = firing.suspects and (rule.last_resort or fix is not firing.fixes[0])
     if fix.predicted_tokens_per_s or not changes_decode or is_a_long_shot:
         return fix
     now, after = speed.tokens_per_s, speed.after(fix, closes_gap=closes_gap)

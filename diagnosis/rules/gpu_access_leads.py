@@ -9,6 +9,7 @@ from spilltop.diagnosis.rules import gpu_access
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.leads import Lead, Odds
 from spilltop.diagnosis.text import duration, plain
+from spilltop.probes.readings.builds import build_has
 from spilltop.probes.readings.gpu import Card
 
 OLDEST_OLLAMA_DRIVER = 550
@@ -27,6 +28,8 @@ _FIRST_ROCM_GFX = 90008
 def leads(case: Case, card: Card) -> Iterator[Lead]:
     if case.traits.has_daemon:
         yield from _daemon(case, card)
+    if "--n-gpu-layers" not in case.server.launch.flags and not case.traits.has_daemon:
+        yield from _no_layers_asked_for(case)
     in_container = case.server.launch.supervisor == "container"
     # With no daemon to have seen the GPU, the container's own set-up is the likeliest cause.
     set_up_first = in_container and not case.traits.has_daemon and case.server.image is None
@@ -68,6 +71,17 @@ def leads(case: Case, card: Card) -> Iterator[Lead]:
             "packages and images often leave that out",
             "its lib folder has no libggml-cuda, libggml-hip or libggml-vulkan",
             gpu_access.gpu_build(case),
+        )
+
+
+def _no_layers_asked_for(case: Case) -> Iterator[Lead]:
+    if build_has(case.server, "-fa on") is False:  # The default changed within days of that.
+        yield Lead(
+            Odds.COMMON,
+            "no layers were asked for",
+            "a build this old puts none on the GPU by default",
+            "its log says `offloaded 0/`",
+            Fix("puts them on the GPU", {"--n-gpu-layers": 99}),
         )
 
 

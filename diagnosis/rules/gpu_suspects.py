@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Literal
 
 from spilltop.diagnosis.frame.finding import Suspect
 from spilltop.diagnosis.rules.case import Case
@@ -11,6 +12,7 @@ from spilltop.diagnosis.rules.gpu_meters import Meters, load_of, meters_of, shar
 from spilltop.diagnosis.text import size
 
 BUSY_SM_PERCENT = 60
+BUSY_MEM_PERCENT = 60
 FULL_SHARE = 0.95
 IDLE_MEM_PER_SM = 0.45  # Decode that reads only VRAM keeps it busier than this.
 LOW_CLOCK_SHARE = 0.65  # Of the top clock, which a healthy card under load misses by 10 to 30%.
@@ -38,8 +40,27 @@ def gpu_suspects(case: Case, cpu_share: float) -> _Weighed:
         check = "compare a smaller model on each card alone"
         weight = 0.6 if shares_layers(case) else 0.4
         yield weight, Suspect("one slow card or link", "each token crosses all of them", check)
+        yield from _needless_split(case)
     if cpu_share < 0.8:
         yield backend_suspect(case, "the GPU is busy, but does little" if sm and busy else "")
+
+
+def memory_use(case: Case) -> Literal["busy", "idle"] | None:
+    """Of GPUs that are busy decoding. A deep context slows decode by reading, so it shows here."""
+    sm, mem = load_of(case, meters_of(case, case.evidence.decode))
+    if sm is None or mem is None or sm < BUSY_SM_PERCENT:
+        return None
+    return "busy" if mem >= BUSY_MEM_PERCENT else "idle" if mem < IDLE_MEM_PER_SM * sm else None
+
+
+def is_deep_unseen(case: Case) -> bool:
+    """The server hides its depth, but its GPU reads flat out at a speed that a long chat has."""
+    speed = case.speed
+    short, deepest, measured = speed.budget, speed.at_deepest, speed.measured_tokens_per_s
+    if not (short and deepest and measured and case.footprint.settings.flash_attention):
+        return False
+    fits = deepest.low_tokens_per_s <= measured < short.low_tokens_per_s
+    return fits and memory_use(case) == "busy"
 
 
 def backend_suspect(case: Case, sign: str) -> tuple[float, Suspect]:
@@ -52,6 +73,17 @@ def backend_suspect(case: Case, sign: str) -> tuple[float, Suspect]:
     why = sign or "some are slow for some models"
     weight = 0.4 if own == "CUDA" else 0.55  # CUDA's kernels get the most care.
     return weight, Suspect(f"the {backend or own} back end or its driver", why, check)
+
+
+def _needless_split(case: Case) -> _Weighed:
+    vram = case.footprint.memory.vram
+    roomiest = max(gpu.vram_total_bytes or 0 for gpu in case.gpus)
+    if vram and vram.total_bytes < FULL_SHARE * roomiest:
+        why = f"its {size(vram.total_bytes)} would fit on one, and some pairs hand over slowly"
+        check = "compare on one GPU alone"
+        if case.dialect.has("--split-mode"):
+            check += f", with {case.dialect.name('--split-mode')} none"
+        yield 0.72, Suspect(f"the split over {len(case.gpus)} GPUs", why, check)
 
 
 def _buffers_in_ram(case: Case, mem_per_sm: float | None) -> _Weighed:

@@ -17,6 +17,8 @@ RAISE_AFTER_S = 1.5  # two ticks running, on top of the rule's own window
 CLEAR_AFTER_S = 3.5
 
 UNKNOWN_LOST_SHARE = 0.4  # where a finding of unknown cost ranks
+UNEXPLAINED = "slower-than-expected"
+UNEXPLAINED_WEIGHT = 0.5  # A fault with a known cure is tried before a list of guesses.
 EXPLAINING_SHARE = 0.5
 SUSPECTS_SHOWN = 3
 
@@ -127,6 +129,8 @@ def ranked(findings: Sequence[Finding]) -> tuple[Finding, ...]:
 
     def order(finding: Finding) -> tuple[bool, int, float]:
         lost = UNKNOWN_LOST_SHARE if finding.lost_time_share is None else finding.lost_time_share
+        if finding.id == UNEXPLAINED and finding.severity != "info":
+            lost *= UNEXPLAINED_WEIGHT
         # In tenths, so that two of like cost do not trade places from one second to the next.
         return finding.caused_by is not None, -severity_rank(finding), -round(lost, 1)
 

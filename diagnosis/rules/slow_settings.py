@@ -50,6 +50,10 @@ def slow_settings(case: Case, phase: WorkPhase) -> Iterator[Lead]:
         mode = plain(case.footprint.settings.split_mode)[:10]
         why = "the GPUs exchange results within each layer, and wait for each other"
         yield _lead(f"the {mode} split", why, "compare a split by layer", LAYER_SPLIT)
+    if case.gpus and not case.footprint.settings.kv_on_gpu:
+        why = "every layer then crosses to the CPU and back, however small the cache"
+        fix = Fix("keeps the cache on the GPU, if there is room", remove=("--no-kv-offload",))
+        yield _lead("the KV cache on the CPU", why, "compare without --no-kv-offload", fix)
     if adapters := tuple(name for name in _ADAPTERS if name in case.server.launch.flags):
         why = "its matrices are multiplied apart from the model's, in every layer"
         fix = Fix("merge the adapter into the model with `llama-export-lora`")

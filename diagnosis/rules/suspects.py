@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from spilltop.diagnosis.frame.finding import Suspect
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of
-from spilltop.diagnosis.rules.gpu_suspects import BUSY_SM_PERCENT, gpu_suspects
+from spilltop.diagnosis.rules.gpu_suspects import BUSY_SM_PERCENT, gpu_suspects, memory_use
 from spilltop.diagnosis.rules.host_suspects import host_suspects
 from spilltop.diagnosis.rules.slow_settings import slow_settings
 from spilltop.diagnosis.rules.threads import busy_threads
@@ -24,6 +24,8 @@ DEEP_COST = 1.4
 WAITING_CPUS = 0.15
 WAITING_SHARE = 0.03  # Each thread of a quiet machine waits a little.
 FOREIGN_SHARE = 0.3
+MANY_THREADS = 8
+COLLAPSED_SHARE = 0.15  # No placement of memory costs so much. Threads that wait for each other do.
 SLOWEST_RAM_SHARE = 0.35
 """One channel of slow RAM leaves this much of the speed. A wider gap needs another cause."""
 
@@ -47,6 +49,18 @@ def suspects_of_slow_decode(
 ) -> tuple[Suspect, ...]:
     """Never none."""
     return likeliest(weighed_suspects(case, measured, budget))
+
+
+def suspects_of_decay(case: Case) -> tuple[Suspect, ...]:
+    """Of a decode that was faster earlier in this run, which rules out all that is fixed."""
+    why, check = "the same process was faster", "compare the same request after a restart"
+    suspects = [Suspect("what has built up in the server or its driver", why, check)]
+    if any(not gpu.card.unified for gpu in case.gpus):
+        why = "a driver that once ran short of VRAM may not move them back"
+        check = f"restart it with a smaller {case.dialect.name('--ctx-size')}"
+        suspects.append(Suspect("buffers moved to RAM by the driver", why, check))
+    why, check = "it can change from one request to the next", "compare a request with no grammar"
+    return (*suspects, Suspect("the requests' own sampling", why, f"{check}, tools or logprobs"))
 
 
 def likeliest(weighed: Sequence[tuple[float, Suspect]]) -> tuple[Suspect, ...]:
@@ -101,7 +115,10 @@ def _depth(signs: _Signs) -> _Weighed:
     if measured is None:
         return
     if not measured.depth_is_known:
-        if not (deepest and speed.budget) or deepest.seconds < DEEP_COST * speed.budget.seconds:
+        if not (deepest and speed.budget):
+            return
+        reads_more = memory_use(signs.case) == "busy" and deepest.seconds > speed.budget.seconds
+        if deepest.seconds < DEEP_COST * speed.budget.seconds and not reads_more:
             return
         left = pace(deepest.tokens_per_s)
         excused = measured.tokens_per_s >= deepest.low_tokens_per_s / DEEP_COST
@@ -109,7 +126,10 @@ def _depth(signs: _Signs) -> _Weighed:
         check = "compare a new chat with a short prompt"
         if signs.case.gpus and not signs.case.footprint.settings.flash_attention:
             check += f", and then this one with {name('--flash-attn')} on"
-        yield 0.75 if excused else 0.45, Suspect("a long chat", why, check)
+        yield (
+            0.75 if excused and memory_use(signs.case) != "idle" else 0.45,
+            Suspect("a long chat", why, check),
+        )
     elif measured.depth_tokens >= DEEP_TOKENS and signs.attention_share >= DEEP_SHARE:
         why = f"the context is {measured.depth_tokens:,} tokens deep"
         check = f"compare a short chat, and then {name('--flash-attn')} on with off at this depth"
@@ -139,6 +159,10 @@ def _cores(signs: _Signs) -> _Weighed:
     if cores and threads and threads > cores.performance:
         why = f"{threads} threads share {cores.performance} full cores, and wait for the slowest"
         yield 0.8, Suspect("too many threads", why, f"compare with {flag} {cores.performance}")
+    elif cores and threads and threads >= max(len(cores.allowed), MANY_THREADS):
+        why = f"with {threads} threads on as many CPUs, any other work stalls them all"
+        weight = 0.76 if signs.speed_share < COLLAPSED_SHARE else 0.4
+        yield weight, Suspect("too many threads", why, f"compare with {flag} {threads // 2}")
 
 
 def _host(signs: _Signs) -> _Weighed:

@@ -33,6 +33,7 @@ _REASONS = {
     "abort": "it aborted",
     "bus-error": "a bus error",
 }
+_KILLS = ("killed", "oom-killed")
 _KINDS = {
     "SIGSEGV": "segfault",
     "SIGILL": "illegal-instruction",
@@ -57,7 +58,7 @@ class Departure:
 
     @property
     def signal(self) -> str | None:
-        told = "SIGKILL" if any(ending.kind == "killed" for ending in self._endings()) else None
+        told = "SIGKILL" if any(ending.kind in _KILLS for ending in self._endings()) else None
         return (self.exit and self.exit.signal) or told
 
     @property
@@ -70,7 +71,11 @@ class Departure:
 
     @property
     def ending(self) -> Ending | None:
-        return next((ending for ending in self._endings() if ending.kind != "killed"), None)
+        return next((ending for ending in self._endings() if ending.kind not in _KILLS), None)
+
+    @property
+    def logged_oom_kill(self) -> bool:
+        return any(ending.kind == "oom-killed" for ending in self._endings())
 
     @property
     def was_working(self) -> bool:
@@ -95,7 +100,8 @@ class Departure:
 def killed_for_memory(departures: Sequence[Departure]) -> Finding:
     last = departures[-1]
     server, launch, limit = last.server, last.server.launch, last.server.memory_limit
-    evidence = ["the kernel counted an out-of-memory kill as the process went"]
+    witness = "systemd logged" if last.logged_oom_kill else "the kernel counted"
+    evidence = [f"{witness} an out-of-memory kill as the process went"]
     if server.process and server.process.anonymous_bytes:
         evidence.append(
             f"it last held {size(server.process.anonymous_bytes)}, besides mapped files"
@@ -107,11 +113,12 @@ def killed_for_memory(departures: Sequence[Departure]) -> Finding:
     if len(departures) > 1:
         evidence.append(f"it has gone {_how_often(departures)}")
     more = "raise the memory limit" if limit else "free some RAM"
+    who = launch.program + (f" (pid {launch.pid})" if launch.pid else "")
     return Finding(
         id=OOM_KILLED,
         severity="critical",
         pid=launch.pid,
-        title=f"{launch.program} (pid {launch.pid}) was killed for lack of memory",
+        title=f"{who} was killed for lack of memory",
         evidence=tuple(evidence),
         fix=f"{more}, or use a smaller context or model",
         raised_time=last.time,

@@ -74,7 +74,7 @@ class Crashes:
             if departure.exit and departure.exit.pending:
                 self._leaving.append(departure)
                 continue
-            departure.for_memory = (
+            departure.for_memory = departure.logged_oom_kill or (
                 departure.at - self._oom_kill_at <= EXIT_LAG_S
                 and departure.server.state != "empty"
                 and (not departure.has_status or departure.signal == "SIGKILL")

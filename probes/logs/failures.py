@@ -37,6 +37,7 @@ _FISH = r"fish: Job .* terminated by signal SIG"
 _SHELL = r"(?:[^\"']{0,200}\d )?"  # a script's or a job's number
 # The most telling comes first, and is not replaced by what the abort prints after it.
 _ENDINGS: dict[EndingKind, str] = {
+    "oom-killed": r"\S+\.service: (?:Failed with result 'oom-kill'|.* killed by the OOM killer)",
     "out-of-memory": rf"{_FATAL}.*(?:{_NO_MEMORY})",
     "device-lost": rf"{_FATAL}.*(?:{_DEVICE_LOST})",
     "load-failed": r"(?:main: )?exiting due to model loading error|Load (?:Text )?Model OK: False"
@@ -53,7 +54,7 @@ _ENDINGS: dict[EndingKind, str] = {
     rf"|(?:{_RUNNER_DIED}|zsh: ).*segmentation fault",
     "abort": rf"{_SHELL}Aborted\b|SIGABRT: |terminate called |\S+:\d+: fatal error"
     rf"|{_FISH}ABRT|{_UNIT_DIED}6/|{_RUNNER_DIED}.*(?:signal: abort|exit status)",
-    "killed": rf"{_SHELL}Killed(?:$|  )|{_UNIT_DIED}9/|\S+\.service: Failed with result 'oom-kill'",
+    "killed": rf"{_SHELL}Killed(?:$|  )|{_UNIT_DIED}9/",
 }
 _KINDS = list(_ENDINGS)
 _LAST_WORDS = re.compile("|".join(f"({pattern})" for pattern in _ENDINGS.values()))

@@ -15,6 +15,7 @@ from spilltop.probes.readings.source import SourceState, SourceStatus
 from spilltop.probes.runtime.files import read_link
 from spilltop.probes.runtime.privilege import rerun_as_root
 from spilltop.probes.system.image import read_image
+from spilltop.probes.system.mounts import path_outside
 
 REFRESH_S = 15.0
 
@@ -75,9 +76,7 @@ class LoadedModel:
         try:
             if not Path(path).is_absolute():
                 raise GgufError(f"{path} is relative to a directory that we may not see")
-            if not prefix and self._launch.supervisor == "container":
-                raise GgufError(f"{path} is inside a container whose files we may not see")
-            model = read_model(Path(prefix + path))
+            model = read_model(self._reachable(path, prefix))
         except GgufError as error:
             remedy = "" if self.image else rerun_as_root()
             detail = str(error).replace(prefix, "")
@@ -89,8 +88,17 @@ class LoadedModel:
         draft = self._launch.flags.get("--model-draft")
         if draft and (file := Path(read_link(f"/proc/{self._pid}/cwd") or "", draft)).is_absolute():
             with suppress(GgufError):  # then its memory is taken to stay, as a projector's is
-                self.model = replace(self.model, draft=read_model(Path(f"{prefix}{file}")))
+                self.model = replace(
+                    self.model, draft=read_model(self._reachable(str(file), prefix))
+                )
         self._model_status = self._status("model", "ok", path)
+
+    def _reachable(self, path: str, prefix: str) -> Path:
+        if prefix or self._launch.supervisor != "container":
+            return Path(prefix + path)
+        if outside := path_outside(path, self._pid):
+            return Path(outside)
+        raise GgufError(f"{path} is inside a container whose files we may not see")
 
     def _status(self, name: str, state: SourceState, detail: str, remedy: str = "") -> SourceStatus:
         return SourceStatus(name, state, detail, remedy, self._pid)

@@ -35,6 +35,7 @@ EndingKind = Literal[
     "illegal-instruction",
     "abort",
     "killed",
+    "oom-killed",
 ]
 
 

@@ -16,6 +16,7 @@ class Mount(NamedTuple):
     root: str
     """The folder of the filesystem that appears at the point."""
     options: list[str]
+    device: str
 
 
 def read_mounts(pid: int | str, root: str = "") -> list[Mount]:
@@ -24,7 +25,7 @@ def read_mounts(pid: int | str, root: str = "") -> list[Mount]:
         place, _, filesystem = (part.split() for part in line.partition(" - "))
         if len(place) > 4 and len(filesystem) > 1:
             point, options = _unescaped(place[4]), filesystem[-1].split(",")
-            mounts[point] = Mount(point, filesystem[0], _unescaped(place[3]), options)
+            mounts[point] = Mount(point, filesystem[0], _unescaped(place[3]), options, place[2])
     return list(mounts.values())
 
 
@@ -36,6 +37,24 @@ def read_slow_mounts(pid: int, root: str = "") -> dict[str, str | None]:
         for mount in mounts
         if any(PurePosixPath(mount.point).is_relative_to(point) for point in slow)
     }
+
+
+def path_outside(path: str, pid: int, root: str = "") -> str | None:
+    """Our own name for a file of another mount namespace, as in a container's volume."""
+    inner = PurePosixPath(path)
+    holding = (mount for mount in read_mounts(pid, root) if inner.is_relative_to(mount.point))
+    theirs = max(holding, key=lambda mount: len(mount.point), default=None)
+    if theirs is None:
+        return None
+    on_device = PurePosixPath(theirs.root, inner.relative_to(theirs.point))
+    return next(
+        (
+            str(PurePosixPath(ours.point, on_device.relative_to(ours.root)))
+            for ours in read_mounts("self", root)
+            if ours.device == theirs.device and on_device.is_relative_to(ours.root)
+        ),
+        None,
+    )
 
 
 def _unescaped(path: str) -> str:

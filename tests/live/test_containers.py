@@ -75,6 +75,15 @@ def test_an_ordinary_user_reaches_it_over_the_bridge(box, neighbour, serve_insid
     assert neighbour.requests == []
 
 
+def test_an_ordinary_user_reads_the_header_of_a_model_in_a_volume(
+    box, serve_inside, watch, models, tmp_path
+):
+    box.run('mount --bind "$2" "$1/models/tiny.gguf"', tmp_path, models.tiny)
+    watcher = watch("--pid", serve_inside().pid, *FAST, wrapper=as_user(MONITOR_UID))
+    frame = watcher.until(lambda f: f["servers"] and f["servers"][0]["quant"], "the header")
+    assert frame["servers"][0]["quant"] == "Q8_0"
+
+
 def test_with_no_way_in_it_asks_for_root_and_leaves_the_hosts_port_alone(
     box, neighbour, serve_inside, watch
 ):

@@ -4,6 +4,7 @@ from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.rules import cpu_cost
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.cpu.confinement import widening
 from spilltop.diagnosis.rules.suspects import suspects_of_slow_decode
 from spilltop.diagnosis.rules.threads import busy_threads, cpu_list, thread_flags
 from spilltop.diagnosis.rules.workload import latest_profile, share_of
@@ -29,7 +30,8 @@ def judge(case: Case) -> Answer:
         return CLEAR
     if proof := _waiting(case, cores, threads):
         lost = cpu_cost.cost_of_waiting(case)
-        return Firing("warning", *_words(cores, threads, *proof), _fixes(cores), lost)
+        fixes = (*filter(None, [widening(case)]), *_fixes(cores))
+        return Firing("warning", *_words(cores, threads, *proof), fixes, lost)
     # Prefill is bound by arithmetic, and can gain from every CPU.
     decoding = busy_threads(case, case.evidence.decode) or 0
     if decoding > cores.performance and (firing := _judge_by_speed(case, cores, decoding)):

@@ -3,6 +3,7 @@
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.rules.base import CLEAR, TOO_LITTLE_WORK, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.cpu.confinement import widening
 from spilltop.diagnosis.rules.cpu_cost import is_decoding, time_ratio
 from spilltop.diagnosis.rules.gpu_meters import UNHINDERED_SM_PERCENT, load_of, meters_of
 from spilltop.diagnosis.rules.threads import busy_threads, thread_flags
@@ -29,11 +30,16 @@ def judge(case: Case) -> Answer:
         return CannotTell("this system has no per-thread counters")
     others = work.median(lambda moment: moment.others_cpus_used) or 0
     free = min(cores.performance - round(others), int(case.now.cpu.cpus_allowed or threads))
-    if free < GAIN * threads or used < SATURATED_SHARE * threads:
+    wider = widening(case) if threads <= cores.performance else None
+    if (free < GAIN * threads and not wider) or used < SATURATED_SHARE * threads:
         return CLEAR
     proof = _cpu_computes(case)
     if proof is None or (load_of(case, meters_of(case, work)).sm or 0) >= UNHINDERED_SM_PERCENT:
         return CLEAR
+    if wider and case.host:
+        allowed = f"{len(cores.allowed)} of the machine's {case.host.processor.logical_cpus} CPUs"
+        title = f"The CPU is the bottleneck, and the server may use only {allowed}"
+        return Firing("warning", title, (proof,), (wider,))
     ratio = time_ratio(case, threads, free) if is_decoding(case) else None
     may_gain = ratio is not None or threads < BANDWIDTH_BOUND_THREADS
     material = free - threads >= MATERIAL_IDLE_CORES and may_gain

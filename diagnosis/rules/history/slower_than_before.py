@@ -2,8 +2,11 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
+
+from msgspec.structs import replace as replace_fields
 
 from spilltop.diagnosis.advice.dialects.neutral import Dialect
 from spilltop.diagnosis.advice.fix import Fix
@@ -14,6 +17,7 @@ from spilltop.diagnosis.history.timings import counterparts, timings_of, typical
 from spilltop.diagnosis.rules import cpu, gpu, memory
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule, rules_in
 from spilltop.diagnosis.rules.case import Case
+from spilltop.diagnosis.rules.suspects import suspects_of_decay
 from spilltop.diagnosis.rules.workload import lasted_s
 from spilltop.diagnosis.text import counted, duration, speed
 from spilltop.probes.readings.past import PastRun, Setup, Timing
@@ -22,12 +26,17 @@ SLOWER_SHARE = 0.75
 # It takes more where nothing has changed, or where drafting makes the speed depend on the text.
 FAR_SLOWER_SHARE = 0.6
 JUDGED_REQUESTS = 3
-ENOUGH_S = 3.0  # of fewer requests than that
+STEADY_DECODES = 2  # An answer times hundreds of steps, where a prompt times a few.
+ENOUGH_S = 3.0  # of fewer requests
 FELT_S = 6.0
+ALIKE = 1.1
+DEPTH_STEP = 256
 DAY_S = 24 * 3600
 ACCEPTED_AFTER_S = 7 * DAY_S  # a set-up that is kept for this long was chosen for other reasons
 CHANGES_IN_TITLE = 2
 PHASES: tuple[WorkPhase, ...] = ("decode", "prefill")
+
+_RESTART = Fix("restart the server, and see whether the speed comes back")
 
 
 class Pairing(NamedTuple):
@@ -51,23 +60,51 @@ class Pairing(NamedTuple):
 
 def judge(case: Case) -> Answer:
     answer = _against_other_runs(case)
-    return answer if isinstance(answer, Firing) else _against_itself(case) or answer
+    if isinstance(answer, Firing):
+        return answer
+    return _decode_against_itself(case) or _prefill_against_itself(case) or answer
 
 
-def _against_itself(case: Case) -> Firing | None:
+def _decode_against_itself(case: Case) -> Firing | None:
+    """A speed that falls with no restart clears the build and the settings of blame."""
+    first, measured = case.first_timings.get("decode", ()), case.speed.measured
+    if not measured or any(timing.drafted for timing in first):
+        return None  # with drafts, the text decides the speed
+    faster = any(measured.tokens_per_s < FAR_SLOWER_SHARE * t.tokens_per_s for t in first)
+    if not faster or measured.busy_slots > 1:
+        return None
+    first = tuple(_deepened(case, timing, measured.depth_tokens) for timing in first)
+    firing = _within(case, PastRun("", "", "", "", 0, 0, decode=first), "decode", STEADY_DECODES)
+    return firing and replace(
+        firing, fixes=(_RESTART, *firing.fixes), suspects=suspects_of_decay(case)
+    )
+
+
+def _deepened(case: Case, timing: Timing, depth_tokens: int) -> Timing:
+    """A chat only grows. An earlier turn still counts while the growth should cost little."""
+    now = case.speed.budget
+    then = case.speed.budget_after(Fix(), timing.depth_tokens // DEPTH_STEP * DEPTH_STEP)
+    if now and then and timing.depth_tokens < depth_tokens and now.seconds < ALIKE * then.seconds:
+        return replace_fields(timing, depth_tokens=depth_tokens)
+    return timing
+
+
+def _prefill_against_itself(case: Case) -> Firing | None:
     """Nothing predicts a prefill's speed, so one that falls with no restart shows only here."""
-    if len(case.prefills) < JUDGED_REQUESTS or "--mmproj" in case.server.launch.flags:
+    first = case.first_timings.get("prefill", ())
+    if len(first) < JUDGED_REQUESTS or "--mmproj" in case.server.launch.flags:
         return None  # an image's tokens cost more, and nothing tells them from text
-    run = PastRun("", "", "", "", 0, 0, prefill=case.prefills)
-    pairing = next(_pairings(case, "prefill", [[run]]), None)
-    if pairing is None or min(len(pairing.now), len(pairing.before)) < JUDGED_REQUESTS:
+    return _within(case, PastRun("", "", "", "", 0, 0, prefill=first), "prefill", JUDGED_REQUESTS)
+
+
+def _within(case: Case, run: PastRun, phase: WorkPhase, fewest: int) -> Firing | None:
+    pairing = next(_pairings(case, phase, [[run]], fewest), None)
+    if pairing is None or min(len(pairing.now), len(pairing.before)) < fewest:
         return None
     is_felt = sum(timing.seconds for timing in pairing.now) >= FELT_S
-    return (
-        _firing(case, [pairing], run.setup, [])
-        if is_felt and pairing.is_slower(run.setup)
-        else None
-    )
+    if not (is_felt and pairing.is_slower(run.setup)):
+        return None
+    return _firing(case, [pairing], run.setup, [])
 
 
 def _against_other_runs(case: Case) -> Answer:
@@ -91,8 +128,10 @@ def _against_other_runs(case: Case) -> Answer:
     return _firing(case, against_one, setup, setups)
 
 
-def _pairings(case: Case, phase: WorkPhase, setups: list[list[PastRun]]) -> Iterator[Pairing]:
-    latest = list(islice(timings_of(reversed(case.requests), phase), JUDGED_REQUESTS))
+def _pairings(
+    case: Case, phase: WorkPhase, setups: list[list[PastRun]], judged: int = JUDGED_REQUESTS
+) -> Iterator[Pairing]:
+    latest = list(islice(timings_of(reversed(case.requests), phase), judged))
     # The first prefill after a load also reads the weights in and compiles kernels.
     if len(latest) < (2 if phase == "prefill" else 1):
         return

@@ -1,11 +1,13 @@
 """The machine has a GPU, nobody asked for the CPU, and yet the server runs there."""
 
+from dataclasses import replace
+
 from spilltop.diagnosis.advice import memory as advice
 from spilltop.diagnosis.advice.fix import Fix
 from spilltop.diagnosis.cards.memory import is_fast_integrated
 from spilltop.diagnosis.frame.finding import Severity
 from spilltop.diagnosis.frame.memory import Placement
-from spilltop.diagnosis.memory.devices import IDLE_CARD_BYTES, hides_its_users
+from spilltop.diagnosis.memory.devices import IDLE_CARD_BYTES, built_backend, hides_its_users
 from spilltop.diagnosis.memory.plan import room_on
 from spilltop.diagnosis.rules import gpu_access
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
@@ -45,7 +47,7 @@ def judge(case: Case) -> Answer:
     if case.phase in ("loading", "sleeping"):
         return None
     if case.footprint.settings.gpu_layers == 0 and not _zero_is_default(case):
-        return CLEAR
+        return _as_asked(case) or CLEAR
     if not _works_beside_idle_gpus(case) and not (logged and placement is None):
         if placement is None:
             return CannotTell("nothing readable shows where the weights are")
@@ -65,6 +67,20 @@ def judge(case: Case) -> Answer:
     title = f"{_TITLE}, beside an unused GPU" if survey.gpus else f"{_TITLE}: no GPU started"
     firing = Firing(severity, title, (seen, *_evidence(case)), case.dialect.find_gpu())
     return suspecting(firing, leads(case, gpu_access.best_card(case)))
+
+
+def _as_asked(case: Case) -> Firing | None:
+    """No fault, but presets and clients ask for it too, so the user is told what it costs."""
+    gpus = tuple(filter(is_worthwhile, case.survey.gpus))
+    if not (gpus and case.speed.enough) or built_backend(case.server) == "CPU":
+        return None
+    planner = advice.Planner.of(case, room_on(gpus))
+    if planner is None or not planner.is_whole(best := planner.best()):
+        return None
+    budget = case.speed.budget_on(gpus, best)
+    fix = replace(planner.fix(best), predicted_tokens_per_s=budget.tokens_per_s if budget else None)
+    title = f"{_TITLE}, as {case.dialect.name('--n-gpu-layers')} 0 asks, beside a GPU with room"
+    return Firing("info", title, tuple(_evidence(case)), (fix,))
 
 
 def is_worthwhile(gpu: Gpu) -> bool:

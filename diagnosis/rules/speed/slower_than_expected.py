@@ -7,7 +7,7 @@ from spilltop.diagnosis.frame.finding import Severity, Suspect
 from spilltop.diagnosis.rules.base import CLEAR, Answer, CannotTell, Firing, Rule
 from spilltop.diagnosis.rules.case import Case
 from spilltop.diagnosis.rules.gpu_meters import load_of, meters_of
-from spilltop.diagnosis.rules.gpu_suspects import BUSY_SM_PERCENT
+from spilltop.diagnosis.rules.gpu_suspects import BUSY_SM_PERCENT, is_deep_unseen, memory_use
 from spilltop.diagnosis.rules.slow_settings import slow_settings
 from spilltop.diagnosis.rules.suspects import POINTED_AT, likeliest, weighed_suspects
 from spilltop.diagnosis.speed.budget import TokenBudget
@@ -31,7 +31,7 @@ def judge(case: Case) -> Answer:
     if not (speed.measured and speed.at_deepest and speed.enough):
         return CannotTell("too little decode timed yet")
     measured, budget = speed.measured.tokens_per_s, speed.expected
-    if measured >= budget.low_tokens_per_s:
+    if measured >= budget.low_tokens_per_s or is_deep_unseen(case):
         return CLEAR
     weighed = weighed_suspects(case, measured, budget)
     severity = _severity(case, measured, budget, pointed_at=weighed[0][0] >= POINTED_AT)
@@ -60,6 +60,9 @@ def _severity(
     """
     lowest = (case.speed.at_deepest or budget).low_tokens_per_s
     if case.speed.is_far_too_slow or (pointed_at and measured < NOTED_SHARE_OF_LOW * lowest):
+        return "warning"
+    no_depth_shows = case.speed.at_deepest is not budget and memory_use(case) == "idle"
+    if no_depth_shows and measured < min(budget.alarm_tokens_per_s, lowest):
         return "warning"
     clearly = measured < max(
         NOTED_SHARE_OF_LOW * budget.low_tokens_per_s, NOTED_SHARE * budget.tokens_per_s

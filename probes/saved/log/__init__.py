@@ -134,7 +134,9 @@ class _Reader:
         self._show(server, ended_at, [*server.take_amended(), request])
 
     def _end_run(self, server: SavedServer, *, leaves: bool = True) -> None:
-        is_all_there_is = not leaves and not self._now and server.has_begun
+        is_all_there_is = (
+            not leaves and not self._now and (server.has_begun or server.has_own_ending)
+        )
         if server.is_worth_showing or is_all_there_is:
             for request in server.take_rest():
                 self._show_request(server, request)

@@ -60,6 +60,11 @@ class SavedServer:
         return ending is not None and ending.kind != "clean"
 
     @property
+    def has_own_ending(self) -> bool:
+        """Any program can be killed or crash, so it counts alone only in a known server's log."""
+        return self.has_died and self._kind != launch.LLAMA_CPP
+
+    @property
     def has_begun(self) -> bool:
         """Whether the server itself has said anything. A command may be only mentioned."""
         return bool(self._version or self._launch.is_seen or self._load() != Load())

@@ -311,3 +311,15 @@ def test_a_damaged_log_gives_sound_samples_or_a_message(read, text, form, damage
     assert all(a.taken_at < b.taken_at for a, b in pairwise(samples))
     assert msgspec.json.decode(msgspec.json.encode(samples), type=list[Sample]) == samples
     assert summed_up(samples)
+
+
+def test_a_journal_that_holds_only_an_oom_kill_names_it(read):
+    journal = each_line("Mar 03 10:00:01 rig {}")(
+        'ollama[81]: time=2026-03-03T10:00:01.000Z level=ERROR source=sched.go:455 msg="gone"\n'
+        "systemd[1]: ollama.service: Failed with result 'oom-kill'.\n"
+    )
+    *_, frame = Diagnosis().frames(read(journal))
+    assert (frame.verdict.finding_id, frame.verdict.title) == (
+        "oom-killed",
+        "ollama was killed for lack of memory",
+    )

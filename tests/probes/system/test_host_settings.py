@@ -7,7 +7,7 @@ from spilltop.probes.readings.sample import Launch, Server
 from spilltop.probes.readings.system import CpuClock, NumaNode, Process
 from spilltop.probes.system.cores import read_cores
 from spilltop.probes.system.host import HostProbe
-from spilltop.probes.system.mounts import read_slow_mounts
+from spilltop.probes.system.mounts import path_outside, read_slow_mounts
 from spilltop.probes.system.numa import PageCensus, read_nodes
 from spilltop.probes.system.power import read_aspm_policy, read_cpu_clock
 from tests.support.llama_server import wait_for
@@ -72,6 +72,28 @@ def test_the_innermost_and_latest_mount_holds_the_model(tmp_path, model, filesys
     process = Process(0, slow_mounts=read_slow_mounts(7, str(tmp_path)))
     server = Server(Launch("llama.cpp", 7, flags={"--model": model}), process=process)
     assert slow_filesystem(server) == filesystem
+
+
+CONTAINER_MOUNTS = """\
+90 80 0:77 / / rw - overlay overlay rw
+91 90 8:1 /home/ann/models /models ro - ext4 /dev/sda1 rw
+92 91 8:17 /big /models/big ro - xfs /dev/sdb1 rw
+93 90 8:1 /srv/one.gguf /model.gguf ro - ext4 /dev/sda1 rw
+"""
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside"),
+    [
+        ("/models/a.gguf", "/home/ann/models/a.gguf"),
+        ("/models/big/b.gguf", "/mnt/my nas/local/big/b.gguf"),
+        ("/model.gguf", "/srv/one.gguf"),
+        ("/models-baked-in/a.gguf", None),
+    ],
+)
+def test_a_file_in_a_containers_volume_is_found_on_the_host(tmp_path, inside, outside):
+    write(tmp_path, {"proc/self/mountinfo": MOUNTS, "proc/7/mountinfo": CONTAINER_MOUNTS})
+    assert path_outside(inside, 7, str(tmp_path)) == outside
 
 
 def test_power_settings(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from spilltop.probes.readings.system import Cores, CpuQuota, Neighbour
+from spilltop.probes.readings.system import Cores, CpuQuota, Neighbour, Processor
 from tests.support.scenes import Scene
 
 SMT = Cores(tuple(range(16)), physical=8, performance=8)
@@ -109,3 +109,16 @@ def test_cores_that_a_quota_or_a_neighbour_takes_are_not_free():
     )
     rivals = [Neighbour(77, "make", 6)]
     assert not after("threads-underused", Scene(), threads=2, symbols=samples(), neighbours=rivals)
+
+
+@pytest.mark.parametrize(
+    ("finding_id", "threads"), [("threads-oversubscribed", 8), ("threads-underused", 1)]
+)
+@pytest.mark.parametrize(("host_cpus", "widened"), [(96, True), (4, False)])
+def test_a_server_pinned_to_one_cpu_of_many_is_told_to_widen_its_affinity(
+    finding_id, threads, host_cpus, widened
+):
+    scene = Scene(cores=1, processor=Processor("Test CPU", host_cpus, ("avx", "avx2")))
+    rates = {"threads": threads, "cpus": 1, "waiting": threads - 1, "symbols": samples()}
+    finding = after(finding_id, scene, **rates)
+    assert bool(finding and finding.fix.startswith("widen its CPU affinity")) == widened

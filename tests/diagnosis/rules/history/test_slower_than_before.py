@@ -47,6 +47,21 @@ def test_harder_or_brief_work_is_no_slowdown_within_a_run(work):
     assert not ever_raised(Served().serve(times=4).serve(prefill=125, **work))
 
 
+def test_a_decode_that_slows_with_no_restart_is_told_to_try_one():
+    scene = Served().serve(times=3).serve(decode=15, times=3)
+    assert scene.finding(ID).title.startswith("Decode is 6")
+    assert scene.finding(ID).fix.startswith("restart")
+    assert not scene.serve().finding(ID)
+
+
+@pytest.mark.parametrize(
+    "work", [{"cached": 8000}, {"times": 1}, {"busy": 2}, {"speculative": True}]
+)
+def test_deeper_brief_shared_or_drafted_decode_is_no_slowdown_within_a_run(work):
+    first = {"speculative": "speculative" in work}
+    assert not ever_raised(Served().serve(**first).serve(decode=15, **work))
+
+
 def test_a_new_driver_is_named():
     def with_driver(version, **options):
         scene = Served(**options)

@@ -39,6 +39,7 @@ def test_such_a_setting_raises_nothing_at_a_normal_speed():
     ("options", "cause", "fix"),
     [
         ({"line": "-ngl 99 -sm row", "vram_gib": (24, 24)}, "row split", "-sm layer"),
+        ({"line": "-ngl 99 -c 4096", "vram_gib": (24, 24)}, "split over 2", "-sm none"),
         ({"line": "-ngl 99 --lora a.gguf"}, "LoRA", "merge"),
         ({"line": "-ngl 99 --mirostat 2"}, "sampling", "remove --mirostat"),
         ({"card": {"name": "NVIDIA A40-24Q"}}, "licence", "License Status"),
@@ -64,11 +65,27 @@ def test_a_radeon_under_vulkan_is_suspected_of_a_small_bar_unless_that_was_read(
     assert any("BAR" in each.cause for each in scene.finding(SLOW).suspects) == suspected
 
 
-def test_a_speed_that_only_an_unseen_depth_would_excuse_is_not_called_healthy():
-    scene = scene_of()
-    frame = scene.play("decode", 8, tokens_per_s=48, gpu=BUSY)
-    assert (frame.verdict.label, scene.warnings()) == ("SLOW", set())
-    assert scene.finding(SLOW).suspects[0].cause == "a long chat"
+@pytest.mark.parametrize(
+    ("line", "mem", "tokens_per_s", "verdict", "suspect"),
+    [
+        ("", 80, 48, ("ok", "HEALTHY"), None),
+        ("", 50, 48, ("info", "SLOW"), "a long chat"),
+        ("", None, 48, ("info", "SLOW"), "a long chat"),
+        ("-fa off", 80, 48, ("info", "SLOW"), "a long chat"),
+        ("", 22, 32, ("warning", "SLOW"), "build"),
+        ("", 50, 32, ("info", "SLOW"), "a long chat"),
+    ],
+)
+def test_the_memory_meter_tells_an_unseen_depth_from_a_fault(
+    line, mem, tokens_per_s, verdict, suspect
+):
+    scene = scene_of(line=f"-ngl 99 {line}")
+    frame = scene.play("decode", 8, tokens_per_s=tokens_per_s, gpu=meters(96, mem))
+    assert (frame.verdict.level, frame.verdict.label) == verdict
+    if suspect:
+        assert any(suspect in each.cause for each in scene.finding(SLOW).suspects)
+    else:
+        assert "long chat" in frame.verdict.title
 
 
 @pytest.mark.parametrize(
@@ -210,3 +227,38 @@ def test_tight_ram_is_only_a_note_once_decode_is_seen_not_to_page(faults, severi
     assert scene.play("idle", 3).findings[0].severity == "warning"
     decode_at(scene, 100, 1, 14, threads=8, gpu=None, major_faults=faults)
     assert scene.finding("ram-tight").severity == severity
+
+
+def test_a_collapse_with_a_thread_on_every_cpu_suspects_the_threads_before_numa():
+    processor = Processor("Intel(R) Xeon(R) CPU E5-2650 v3", 32, ("avx", "avx2"))
+    scene = scene_of(line="-ngl 0", cores=32, processor=processor, gpus=())
+    decode_at(scene, 100, 1, threads=32, gpu=None)
+    assert scene.finding(SLOW).suspects[0].cause == "too many threads"
+
+
+def test_a_cache_on_the_cpu_is_suspected_however_small_and_no_speed_is_promised():
+    scene = scene_of(line="-ngl 99 -c 512 --no-kv-offload")
+    decode_at(scene, 100, 15, gpu=meters(28, 20))
+    finding = scene.finding(SLOW)
+    assert (finding.fix_remove, finding.predicted_tokens_per_s) == (("--no-kv-offload",), None)
+
+
+def test_a_proven_fault_leads_an_unexplained_gap_of_like_size():
+    scene = scene_of(line="-ngl 16 -c 4096")
+    frame = decode_at(scene, 100, 1, threads=8, gpu=meters(3, 2))
+    assert scene.finding(SLOW).lost_time_share > scene.finding("partial-offload").lost_time_share
+    assert frame.verdict.finding_id == "partial-offload"
+
+
+def test_a_model_kept_off_a_gpu_with_room_is_not_called_healthy():
+    scene = scene_of(line="-ngl 0 -c 4096")
+    frame = decode_at(scene, 100, 7, threads=8, gpu=meters(0, 0))
+    assert (frame.verdict.level, frame.verdict.label) == ("info", "CPU ONLY")
+    assert scene.finding("cpu-fallback").predicted_tokens_per_s == pytest.approx(125, rel=0.2)
+
+
+def test_a_decode_that_decays_as_a_chat_grows_a_little_is_not_blamed_on_the_build():
+    scene = scene_of()
+    for depth, tokens_per_s in ((300, 120), (900, 120), (3500, 40), (3900, 40)):
+        decode_at(scene, depth, tokens_per_s, 6)
+    assert scene.frame.verdict.finding_id == "slower-than-before"
