@@ -83,10 +83,16 @@ def judge(case: Case) -> Answer:
 
 
 def _lost_time_share(case: Case, fixes: tuple[Fix, ...]) -> float | None:
-    """By the budget alone: in the measured time there may be the cost of another fault."""
-    now = case.speed.budget
-    after = [budget for fix in fixes if fix.flags and (budget := case.speed.budget_after(fix))]
-    return max(1 - min(b.seconds for b in after) / now.seconds, 0) if now and after else None
+    """What its fixes would gain. Far under the range, the measured time holds another fault too."""
+    speed = case.speed
+    budgets = [budget for fix in fixes if fix.flags and (budget := speed.budget_after(fix))]
+    if not (speed.budget and budgets):
+        return None
+    best = min(budgets, key=lambda budget: budget.seconds)
+    now, after = speed.tokens_per_s, speed.anchored(best)
+    if speed.is_far_too_slow or not (now and after):
+        now, after = speed.budget.tokens_per_s, best.tokens_per_s
+    return max(1 - now / after, 0)
 
 
 def _layers_on_cpu(placement: Placement) -> int:
