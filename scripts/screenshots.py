@@ -19,6 +19,7 @@ SHOTS = {
     "offload": ("OFFLOAD", (120, 40)),
     "thrashing": ("THRASHING", (120, 40)),
     "healthy": ("HEALTHY", (120, 40)),
+    "cache-miss": ("CACHE MISS", (120, 40)),
     "standard-pane": ("OFFLOAD", (80, 24)),
     "small-pane": ("OFFLOAD", (60, 16)),
 }

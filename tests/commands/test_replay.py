@@ -1,10 +1,14 @@
 """Recordings of real servers, through the whole diagnosis."""
 
+import gzip
 import json
 import subprocess
 from itertools import groupby
 from pathlib import Path
 
+import pytest
+
+from spilltop.commands.demo import RECORDING
 from tests.support.programs import SPILLTOP
 from tests.support.truth import Answer, Truth
 
@@ -26,20 +30,38 @@ def frames_of(*arguments):
     return [json.loads(line) for line in spilltop(*arguments, "--json").splitlines()]
 
 
-def test_the_demo_goes_from_healthy_through_offloaded_to_thrashing_and_says_simulated():
+def test_the_demo_shows_two_faults_their_cure_and_a_cache_miss_and_says_simulated():
     frames = frames_of("demo")
     labels = [
         frame["verdict"]["label"] for frame in frames if frame["verdict"]["level"] != "waiting"
     ]
-    labels = [label for label in labels if label not in ("UNRATED", "RAM TIGHT")]  # in between
-    assert [label for label, _ in groupby(labels)] == ["HEALTHY", "OFFLOAD", "THRASHING"]
+    story = [label for label, _ in groupby(labels) if label != "UNRATED"]
+    assert story == ["OFFLOAD", "THRASHING", "HEALTHY", "CACHE MISS"]
     assert all(gpu["simulated"] for frame in frames for gpu in frame["gpus"])
 
 
-def test_the_report_of_a_replay_holds_every_finding_but_the_ignored():
-    report = spilltop("demo", "--markdown", "--ignore", "ram-tight")
+def test_an_offload_costs_the_time_that_the_server_really_gained_from_its_fix():
+    last = {frame["verdict"]["label"]: frame for frame in frames_of("demo")}
+    before, after = (last[label]["servers"][0]["speed"] for label in ("OFFLOAD", "HEALTHY"))
+    gained = 1 - before["measured_tokens_per_s"] / after["measured_tokens_per_s"]
+    offload = last["OFFLOAD"]["findings"][0]
+    assert offload["severity"] == "warning"
+    assert offload["lost_time_share"] == pytest.approx(gained, abs=0.1)
+
+
+def test_the_report_of_a_replay_holds_every_finding_but_the_ignored(tmp_path):
+    first_run = [frame["verdict"]["label"] for frame in frames_of("demo")].index("WAITING")
+    lines = gzip.decompress(RECORDING.read_bytes()).splitlines(keepends=True)
+    (cut := tmp_path / "first-run.jsonl").write_bytes(b"".join(lines[:first_run]))
+    report = spilltop("replay", cut, "--markdown", "--ignore", "ram-tight")
     assert all(word in report for word in ("thrashing", "partial-offload", "imulated"))
     assert "can get" not in report
+
+
+def test_the_report_of_a_replay_leaves_out_what_a_restart_cured():
+    report = spilltop("demo", "--markdown")
+    assert "prompt-cache-miss" in report
+    assert "partial-offload" not in report
 
 
 def test_with_no_terminal_a_replay_is_the_table_of_watch(tmp_path):
