@@ -21,28 +21,32 @@ from spilltop.probes.system.network import network_of
 MAX_ANSWER_BYTES = 16 << 20  # old builds put each slot's whole prompt in /slots
 FIRST_LINK_CHECK_S = 1.0
 LINK_CHECK_S = 5.0
+KNOCK_S = 0.1
 
 
 class Transport(httpx.HTTPTransport):
-    """`check_link` is called while a remote server holds an answer. A local one has none."""
+    """`check_link` is called now and then while the server holds an answer."""
 
     def __init__(
         self,
         endpoint: Endpoint,
         headers: dict[str, str],
         prompt_s: float,
-        check_link: Callable[[], None] | None,
+        check_link: Callable[[], None],
+        *,
+        local: bool,
     ) -> None:
-        self._base, self._headers = endpoint.url, headers
+        self._endpoint, self._headers = endpoint, headers
         self._get = lru_cache(self._request)  # the same few are sent over and over
         self._timeouts = {"timeout": httpx.Timeout(prompt_s).as_dict()}
         self._limits = _Limits(prompt_s, check_link)
         # A local certificate names its public host, and the socket is known to be the server's.
-        verify = ssl.create_default_context() if endpoint.secure and check_link else False
+        verify = ssl.create_default_context() if endpoint.secure and not local else False
+        self._network = _Network(endpoint.network_pid, self._limits)
         self._pool = httpcore.ConnectionPool(  # httpx's own constructor takes no network backend
             ssl_context=httpx.create_ssl_context(verify),
             uds=endpoint.socket_path,
-            network_backend=_Network(endpoint.network_pid, self._limits),
+            network_backend=self._network,
         )
 
     def exchange(self, path: str, body: object, patience_s: float) -> tuple[int, bytes]:
@@ -63,15 +67,28 @@ class Transport(httpx.HTTPTransport):
                 return self.exchange(path, body, patience_s)
             raise Unavailable("failed", f"the connection broke during {path}") from None
 
+    def knock(self) -> None:
+        """Raises if nothing listens any more. It sends no request, so nothing is logged."""
+        at = self._endpoint
+        try:
+            if at.socket_path:
+                self._network.connect_unix_socket(at.socket_path, KNOCK_S).close()
+            else:
+                self._network.connect_tcp(at.host, at.port, KNOCK_S).close()
+        except httpcore.ConnectTimeout:
+            pass  # it listens, but its backlog is full
+        except httpcore.ConnectError:
+            raise Unavailable("failed", "the server no longer listens") from None
+
     def _request(self, path: str, method: str = "GET", body: object = None) -> httpx.Request:
-        url, timeouts = self._base + path, self._timeouts
+        url, timeouts = self._endpoint.url + path, self._timeouts
         return httpx.Request(method, url, headers=self._headers, json=body, extensions=timeouts)
 
 
 class _Limits:
     """On the time and size of one answer, headers included. httpx limits only each read."""
 
-    def __init__(self, prompt_s: float, check_link: Callable[[], None] | None) -> None:
+    def __init__(self, prompt_s: float, check_link: Callable[[], None]) -> None:
         self._prompt_s, self._check_link = prompt_s, check_link
         self.begin("", prompt_s)
 
@@ -94,13 +111,13 @@ class _Limits:
     def _await(self, stream: httpcore.NetworkStream, max_bytes: int) -> bytes:
         quiet_s = FIRST_LINK_CHECK_S
         while (left_s := self._deadline - time.monotonic()) > 0:
-            check = self._check_link if left_s > LINK_CHECK_S else None
+            checks = left_s > LINK_CHECK_S
             try:
-                return stream.read(max_bytes, quiet_s if check else left_s)
+                return stream.read(max_bytes, quiet_s if checks else left_s)
             except httpcore.ReadTimeout:
                 quiet_s = LINK_CHECK_S
-                if check:
-                    check()
+                if checks:
+                    self._check_link()
         trouble = "answers too slowly" if self.received_bytes else "does not answer"
         raise Unavailable("stale", f"{self._path} {trouble}")
 

@@ -1,11 +1,14 @@
 """The monitor must leave the server as it would be without it."""
 
+import json
 import re
+import signal
+import socket
 import time
 
 import pytest
 
-from tests.support.llama_server import wait_for
+from tests.support.llama_server import random_prompt, wait_for
 
 
 def test_an_idle_servers_log_stays_quiet(serve, watch, models):
@@ -56,3 +59,21 @@ def test_a_scrape_after_a_watched_request_still_reads_its_speeds(serve, watch, m
     for phase in ("prompt", "predicted"):
         speed = float(gauges[f"{phase}_tokens_seconds"])
         assert speed == pytest.approx(timings[f"{phase}_per_second"], rel=0.05)
+
+
+def test_ctrl_c_stops_a_server_that_holds_our_poll(serve, watch, models):
+    """This build answers only between batches, and after a Ctrl-C not at all."""
+    server = serve("-m", models.dense, "-t", 1, "-c", 4096, "-b", 512, build=9222)
+    watcher = watch("--pid", server.pid, "--interval", 0.25)
+    watcher.until_server(phase="idle")
+    body = {"prompt": random_prompt(4000), "stream": True}
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        text = json.dumps(body)
+        client.sendall(
+            f"POST /completion HTTP/1.1\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
+        )
+        watcher.until_server(phase="prefill")
+        wait_for(lambda: "progress" in server.log.read_text(), "a batch")
+        watcher.pass_frames(4)
+        server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(60) == 0

@@ -95,6 +95,21 @@ def test_a_local_server_is_asked_nothing_more_while_it_holds_an_answer(mock, mon
     assert len(mock.requests) == 1
 
 
+def test_a_local_server_that_stops_listening_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(transport, "FIRST_LINK_CHECK_S", 0.02)
+    monkeypatch.setattr(transport, "LINK_CHECK_S", 0.02)
+    with MockServer() as leaving:
+
+        def shut_down(request):
+            leaving.shutdown()
+            leaving.socket.close()
+            hang(request)
+
+        leaving.answer = shut_down
+        with pytest.raises(Unavailable, match="no longer listens"):
+            Http(parse_url(leaving.url)).get("/slots", 30)
+
+
 def test_the_key_follows_no_redirect_and_no_proxy(mock, monkeypatch):
     with MockServer() as elsewhere:
         for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):
