@@ -1,13 +1,16 @@
 """Sums a run up, and picks the earlier runs that are worth comparing it with."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 from msgspec.structs import replace
 
 from spilltop.diagnosis.frame import ServerFrame
+from spilltop.diagnosis.frame.phase import WorkPhase
+from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.history.changes import changes, setup_of
 from spilltop.diagnosis.history.timings import thinned, timings_of
+from spilltop.diagnosis.runs.comparison import TIMED_PREFILL_TOKENS
 from spilltop.diagnosis.runs.naming import model_name
 from spilltop.probes.readings.past import PastRun
 from spilltop.probes.readings.sample import Sample, Server
@@ -19,6 +22,9 @@ STEADY_AFTER_S = 2.0  # a tick that a phase only partly fills reads too low
 def summary_of(sample: Sample, server: Server, frame: ServerFrame) -> PastRun:
     """The run as this one moment shows it, but for its findings."""
     model, quant, weight_bytes = model_of(server)
+    prefills = [
+        r for r in frame.requests if not 0 < (r.prefilled_tokens or 0) < TIMED_PREFILL_TOKENS
+    ]
     return PastRun(
         server_id=frame.id,
         kind=frame.kind,
@@ -36,8 +42,8 @@ def summary_of(sample: Sample, server: Server, frame: ServerFrame) -> PastRun:
         ),
         decode=tuple(timings_of(frame.requests, "decode")),
         prefill=tuple(timings_of(frame.requests, "prefill")),
-        last_decode_tokens_per_s=_last_speed(frame, attrgetter("decode_tokens_per_s")),
-        last_prefill_tokens_per_s=_last_speed(frame, attrgetter("prefill_tokens_per_s")),
+        last_decode_tokens_per_s=_last_speed(frame, frame.requests, "decode"),
+        last_prefill_tokens_per_s=_last_speed(frame, prefills, "prefill"),
     )
 
 
@@ -92,10 +98,11 @@ def is_process(run: PastRun, pid: int | None, started_at: float) -> bool:
     return pid is not None and (run.pid, run.started_at) == (pid, started_at)
 
 
-def _last_speed(frame: ServerFrame, of: Callable[[object], float | None]) -> float | None:
+def _last_speed(frame: ServerFrame, requests: Sequence[Request], phase: WorkPhase) -> float | None:
     """Of a request, or else of the server as a whole."""
+    of = attrgetter(f"{phase}_tokens_per_s")
     steady = (frame.phase_elapsed_s or 0) >= STEADY_AFTER_S
-    return next(filter(None, map(of, reversed(frame.requests))), of(frame) if steady else None)
+    return next(filter(None, map(of, reversed(requests))), of(frame) if steady else None)
 
 
 def _hardware(sample: Sample, server: Server) -> str:

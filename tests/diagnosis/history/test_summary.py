@@ -1,5 +1,6 @@
 from msgspec.structs import replace
 
+from spilltop.diagnosis.frame.request import Request
 from spilltop.diagnosis.history.summary import merged, summary_of, worth_comparing
 from spilltop.probes.readings.past import Timing
 from tests.support.past import Served, past_run
@@ -30,3 +31,13 @@ def test_without_requests_only_a_steady_speed_is_remembered():
         return summary_of(sample, sample.servers[0], frame).last_decode_tokens_per_s
 
     assert (remembered(0.4), remembered(5)) == (None, 9.0)
+
+
+def test_a_prompt_that_was_all_but_cached_is_no_measure_of_prefill():
+    scene = Served()
+    requests = (
+        Request(1, 0.0, prefilled_tokens=40, prefill_tokens_per_s=200.0),
+        Request(2, 9.0, prefilled_tokens=1, prefill_tokens_per_s=55.0),
+    )
+    sample, frame = scene.samples[-1], replace(scene.frame.servers[0], requests=requests)
+    assert summary_of(sample, sample.servers[0], frame).last_prefill_tokens_per_s == 200.0
