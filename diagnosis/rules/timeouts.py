@@ -13,6 +13,8 @@ from spilltop.diagnosis.text import counted, duration
 SHORTEST_PATIENCE_S = 2.0  # an editor's completion is cancelled by the next key
 # A timer gives up after the same time, and a hand does not. In prefill it waits for a batch's end.
 SAME_PATIENCE_IN_PREFILL, SAME_PATIENCE_IN_DECODE = 0.1, 0.05
+# llama-server looks for a closed connection once a second. In a short wait, a hand is as steady.
+NOTICED_WITHIN_S, SHORT_PATIENCE_S = 1.2, 10.0
 SURE_ATTEMPTS = 3
 # Fewer attempts will do where the wait was as long as timeouts are, and the retry prompt.
 USUAL_PATIENCE_S, LONG_PATIENCE_S = 20.0, 55.0
@@ -105,7 +107,12 @@ def _is_doomed(retry: Request, first: Request) -> bool:
 
 def _as_patient(attempts: Sequence[Request], last: Request, within: float) -> list[Request]:
     patience_s = _patience_s(last)
-    return [r for r in attempts if math.isclose(_patience_s(r), patience_s, rel_tol=within)]
+    slack_s = NOTICED_WITHIN_S if patience_s >= SHORT_PATIENCE_S else 0
+    return [
+        attempt
+        for attempt in attempts
+        if math.isclose(_patience_s(attempt), patience_s, rel_tol=within, abs_tol=slack_s)
+    ]
 
 
 def timeout(case: Case, attempts: Sequence[Request]) -> Firing:

@@ -38,6 +38,11 @@ class Client:
         progress = (prompt, 0, done, done / prompt, after_s)
         return self.log(after_s, 0, *progress, cancelled=finished, finished=finished)
 
+    def already_waiting(self):
+        """The next request came just after the last began, as its task id then shows."""
+        self._task -= 100_000 - 1
+        return self
+
     def log(self, seconds, *fields, **facts):
         self._task += 100_000
         request = LoggedRequest(self._task, *fields, **{"finished": True} | facts)
@@ -74,6 +79,15 @@ class UnloggedClient(Client):
 
     def give_up(self, prompt, after_s):
         slots = self._prefill(prompt, 0, after_s)
+        return self._show(*slots, replace(slots[-1], busy=False, prefilled_tokens=0))
+
+    def give_up_in_reply(self, prompt, after_s):
+        self._task += 100_000
+        step = round(DECODE_TOKENS_PER_S * POLL_S)
+        slots = [
+            Slot(0, True, self._task, count, True, 1, prompt - 1, prompt + count)
+            for count in range(step, round(after_s * DECODE_TOKENS_PER_S), step)
+        ]
         return self._show(*slots, replace(slots[-1], busy=False, prefilled_tokens=0))
 
     def wait(self, seconds, *polls):

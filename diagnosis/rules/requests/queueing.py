@@ -68,7 +68,8 @@ def _may_take_turns(case: Case) -> bool:
 def _waited(case: Case) -> Firing | None:
     """The queue as the requests tell of it afterwards."""
     recent = case.requests[-RECENT_REQUESTS:]
-    waits_s = [_wait_s(request, case) for request in recent]
+    # A retry waits for the batch of its own abandoned attempt, which no slot would spare it.
+    waits_s = [_wait_s(request, case) if request.attempt == 1 else 0 for request in recent]
     if not (waiting := sum(wait_s >= QUEUED_S for wait_s in waits_s)):
         return None
     whole_s = sum(

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from spilltop.probes.readings.log import LoggedError, LoggedRequest
 from tests.support import blueprints
-from tests.support.clients import Client
+from tests.support.clients import Client, UnloggedClient
 
 FAILED = "request-failed"
 
@@ -105,6 +105,24 @@ def test_retries_that_end_in_the_queue_are_told_by_their_beat(left_at, fires):
         client.wait(began + at_s + 0.5 - client.now, request)
     finding = client.finding(FAILED)
     assert finding.title.startswith("The client times out after 8 s") if fires else not finding
+
+
+@pytest.mark.parametrize(
+    ("stops_s", "fires"), [((12, 13, 12), True), ((12, 17, 12), False), ((4, 5, 4), False)]
+)
+def test_a_timer_that_ends_replies_is_told_though_the_server_notices_a_second_late(stops_s, fires):
+    client = UnloggedClient().ask(100).ask(100)
+    for stop_s in stops_s:
+        client.give_up_in_reply(900, stop_s).wait(1)
+    assert bool(client.finding(FAILED)) == fires
+
+
+@pytest.mark.parametrize(("cached", "queues"), [(16384, False), (0, True)])
+def test_a_retry_that_waits_for_its_own_first_attempt_needs_no_second_slot(cached, queues):
+    """The retry goes on where the first attempt stopped. Another client's prompt does not."""
+    client = UnloggedClient().ask(100).ask(100).give_up(20000, 30)
+    client.already_waiting().ask(20000, cached).wait(1).wait(1)
+    assert ("queueing" in client.raised()) == queues
 
 
 def test_retries_that_each_get_further_are_told_the_time_of_them_all():
