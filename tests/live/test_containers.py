@@ -79,7 +79,7 @@ def test_an_ordinary_user_reads_the_header_of_a_model_in_a_volume(
     box, serve_inside, watch, models, tmp_path
 ):
     box.run('mount --bind "$2" "$1/models/tiny.gguf"', tmp_path, models.tiny)
-    watcher = watch("--pid", serve_inside().pid, *FAST, wrapper=as_user(MONITOR_UID))
+    watcher = watch("--pid", serve_inside().pid, *FAST, wrapper=as_user(MONITOR_UID, models.tiny))
     frame = watcher.until(lambda f: f["servers"] and f["servers"][0]["quant"], "the header")
     assert frame["servers"][0]["quant"] == "Q8_0"
 
