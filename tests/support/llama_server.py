@@ -59,7 +59,9 @@ class LlamaServer:
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = log
-        self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=180)
+        # The server drops a quiet connection after 5 s, just when httpx would last reuse it.
+        limits = httpx.Limits(keepalive_expiry=2)
+        self.client = httpx.Client(base_url=self.url, trust_env=False, timeout=180, limits=limits)
         command = [*wrapper, binary or llama(build=build), "--port", self.port, *flags]
         with log.open("ab") as output:
             self.process = subprocess.Popen(
