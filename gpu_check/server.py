@@ -56,7 +56,10 @@ class Server:
         self._vocabulary = vocabulary
         self._lines: list[str] = []
         self._client = httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=REQUEST_S
+            base_url=f"http://127.0.0.1:{port}",
+            trust_env=False,
+            timeout=REQUEST_S,
+            limits=httpx.Limits(keepalive_expiry=2),  # well before the server drops it, at 5 s
         )
         self._process = subprocess.Popen(
             [*command, "--host", "127.0.0.1", "--port", str(port)],
