@@ -16,6 +16,7 @@ from tests.support.tmux import Pane
 RESTARTS = 40  # for each half: the first fills the list of past runs
 WORKING_S = 2.5
 SETTLING_S = 3.0
+LONGEST_REST_S = 120.0
 MOST_GROWTH_MIB = 1.0
 
 
@@ -51,8 +52,10 @@ def _after_restarts(rig: Rig, pane: Pane, count: int) -> Held:
             rig.show_gpus([server], busy=True)
             pane.wait_for(f"{server.pid} decode")
             time.sleep(WORKING_S)
-    time.sleep(SETTLING_S)
     monitor = psutil.Process(pane.pid)
+    # So many starts put perf over its budget, and it is let go only after its rest.
+    psutil.wait_procs(monitor.children(), LONGEST_REST_S)
+    time.sleep(SETTLING_S)
     # A /proc file may be open for the moment.
     descriptors = min(monitor.num_fds() for _ in range(1000))
     return Held(rss_mib(monitor), monitor.num_threads(), descriptors, len(monitor.children()))
