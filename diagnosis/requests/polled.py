@@ -129,6 +129,11 @@ class PolledRequest:
         return seen
 
     @property
+    def likely_decoded_tokens(self) -> int | None:
+        """Takes a count that may be the last request's, for the totals to confirm."""
+        return self.decoded_tokens or (self.released.decoded_tokens if self.released else None)
+
+    @property
     def tokens_per_s(self) -> float | None:
         return _speed(self.first_count, self.counts[-1]) if self.first_count else None
 

@@ -201,7 +201,7 @@ class RequestTracker:
             for part in (0, 1)
         )
         decoded = rise(old.decoded_tokens, totals.decoded_tokens)
-        adds_up = decoded == sum(p.decoded_tokens or math.nan for _, p in ended)
+        adds_up = decoded == sum(p.likely_decoded_tokens or math.nan for _, p in ended)
         if adds_up and len(ended) == 1 and (seconds := rise(old.decode_s, totals.decode_s)):
             ended[0][0].counted_decode = (round(decoded or 0), seconds)
             self._changed.add(ended[0][0].task)

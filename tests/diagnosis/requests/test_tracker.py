@@ -60,6 +60,16 @@ def test_totals_that_hold_requests_which_no_poll_saw_are_nobodys():
     assert not watch.tracker.requests[0].exact
 
 
+@pytest.mark.parametrize(("decoded_since", "prefill_speed"), [(8, 20), (0, None), (16, None)])
+def test_totals_confirm_a_reply_as_long_as_the_one_before(decoded_since, prefill_speed):
+    """An older build's slot shows the same count whether or not it is the new request's."""
+    watch = Watch()
+    watch.poll(Slot(0, False, 3, 8, False), totals=Totals(100, 1, 8, 1))
+    totals = Totals(700, 31, 8 + decoded_since, 2)
+    request = watch.poll(Slot(0, False, 20, 8, False), totals=totals)
+    assert request.prefill_tokens_per_s == prefill_speed
+
+
 @pytest.mark.parametrize(
     ("end", "outcome", "decoded"),
     [
