@@ -153,7 +153,10 @@ def healthy(seen: Observation) -> Comparison:
     compared = Comparison(
         "verdict", f"{verdict.label}: {verdict.title}", "HEALTHY", "equal", outcome
     )
-    excused = seen.simulated and verdict.finding_id in SIMULATED_FAULTS
+    speed = seen.server.speed
+    slow = 0 < (speed.measured_tokens_per_s or 0) < (speed.expected_low_tokens_per_s or 0)
+    about_to_warn = slow and verdict.label == "UNRATED"
+    excused = seen.simulated and (about_to_warn or verdict.finding_id in SIMULATED_FAULTS)
     return not_made(compared, SIMULATED_SPEED) if excused else compared
 
 

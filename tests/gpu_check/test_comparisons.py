@@ -119,9 +119,14 @@ def test_the_fault_must_be_warned_of_and_nothing_else(findings, named, alone):
     assert compare.no_false_alarm(seen, ["pcie-bound"]).outcome == alone
 
 
-def test_unrated_is_not_healthy():
-    unrated = changed(SERVER, verdict=Verdict("ok", "UNRATED", "Decode runs"))
-    assert compare.healthy(observed(unrated)).outcome == "MISMATCH"
+@pytest.mark.parametrize(
+    ("simulated", "tokens_per_s", "outcome"),
+    [(False, 5, "MISMATCH"), (True, 50, "MISMATCH"), (True, 5, "not made")],
+)
+def test_unrated_is_excused_only_by_a_simulated_cards_slowness(simulated, tokens_per_s, outcome):
+    verdict = Verdict("ok", "UNRATED", "Decode runs")
+    unrated = changed(SERVER, verdict=verdict, speed=Speed(tokens_per_s, 55, 45, 65))
+    assert compare.healthy(observed(unrated, simulated=simulated)).outcome == outcome
 
 
 def test_one_mismatch_fails_the_check_and_heads_the_report():
