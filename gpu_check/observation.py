@@ -44,9 +44,8 @@ class Observation:
         return 1000 * tokens / sum(answer.predicted_ms for answer in self.answers)
 
     @property
-    def prefill_tokens_per_s(self) -> float:
-        tokens = sum(answer.prompt_n for answer in self.answers)
-        return 1000 * tokens / sum(answer.prompt_ms for answer in self.answers)
+    def prefill_speeds(self) -> list[float]:
+        return [1000 * answer.prompt_n / answer.prompt_ms for answer in self.answers]
 
     @property
     def depth_tokens(self) -> float:

@@ -162,6 +162,13 @@ def test_a_prefill_that_outlasts_the_steady_part_is_judged_at_its_end():
     assert compare.prefill_speed(seen).outcome == "match"
 
 
+@pytest.mark.parametrize(("ours", "outcome"), [(205, "match"), (300, "MISMATCH"), (790, "match")])
+def test_a_prefill_speed_is_held_against_single_prompts(ours, outcome):
+    answers = [Timings(800, 1000, 1, 1), Timings(800, 4000, 1, 1)]
+    seen = observed(changed(SERVER, recent_tokens_per_s={"prefill": ours}), answers=answers)
+    assert compare.prefill_speed(seen).outcome == outcome
+
+
 def test_a_rehearsal_excuses_a_faults_cost_but_not_its_absence():
     noted = observed(findings=(finding("partial-offload", "info"),), simulated=True)
     assert compare.warns_of(noted, "partial-offload").outcome == "not made"
